@@ -1,0 +1,63 @@
+"""The paper's multilayer perceptron."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import keras
+import numpy as np
+
+
+def mlp(
+    input_shape: Sequence[int],
+    num_classes: int,
+    norm: Callable[[], keras.layers.Layer],
+    *,
+    width: int = 256,
+    depth: int = 4,
+    preprocessing: keras.layers.Layer | None = None,
+    seed: int | None = None,
+) -> keras.Model:
+    """Build flatten → `depth` × (dense, norm, ReLU) → dense, which returns logits.
+
+    Kernels and biases start uniform in ±1/√fan_in, as in the authors' PyTorch code. A dense
+    layer before a norm learns at a rate inversely proportional to its squared weights, so the
+    paper's learning rates go with this scale.
+
+    Args:
+        input_shape: The shape of one sample.
+        num_classes: The number of logits.
+        norm: Returns a new normalization layer on each call.
+        width: Units in each hidden layer.
+        depth: The number of hidden layers.
+        preprocessing: A layer to apply to the input first, such as `keras.layers.Rescaling`.
+        seed: Fixes the dense layers' initial weights, whatever the norm.
+
+    Example:
+        >>> from bwkeras.layers import BatchWhitening
+        >>> model = mlp((28, 28), 10, lambda: BatchWhitening(method="zca", group_size=16))
+        >>> model.output_shape
+        (None, 10)
+
+    Reference:
+        Huang et al., "An Investigation into the Stochasticity of Batch Whitening", CVPR 2020.
+    """
+    rng = np.random.default_rng(seed)
+    layers = [keras.Input(tuple(input_shape))]
+    if preprocessing is not None:
+        layers.append(preprocessing)
+    layers.append(keras.layers.Flatten())
+    fan_in = math.prod(input_shape)
+    for _ in range(depth):
+        layers += [_dense(fan_in, width, rng), norm(), keras.layers.ReLU()]
+        fan_in = width
+    layers.append(_dense(fan_in, num_classes, rng))
+    return keras.Sequential(layers, name="mlp")
+
+
+def _dense(fan_in: int, units: int, rng: np.random.Generator) -> keras.layers.Dense:
+    bound = 1 / math.sqrt(fan_in)
+    kernel, bias = (
+        keras.initializers.RandomUniform(-bound, bound, seed=int(seed))
+        for seed in rng.integers(2**30, size=2)
+    )
+    return keras.layers.Dense(units, kernel_initializer=kernel, bias_initializer=bias)
