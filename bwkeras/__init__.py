@@ -1,0 +1,12 @@
+"""Batch whitening as Keras 3 layers, on TensorFlow, JAX and PyTorch.
+
+Importing this package registers its layers, so that ``keras.models.load_model`` finds them.
+"""
+
+from bwkeras import _startup
+
+_startup.import_keras()
+
+from bwkeras import layers  # noqa: E402
+
+__all__ = ["layers"]

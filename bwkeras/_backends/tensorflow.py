@@ -1,0 +1,116 @@
+"""TensorFlow, whose tensors array-api-compat does not accept, and ``tf.distribute``."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bwkeras._backends.replicas import Replicas
+from bwref._namespaces import Array, Namespace
+
+# The part of the array API standard that the kernels use.
+_STANDARD = SimpleNamespace(
+    abs=tf.abs,
+    all=tf.reduce_all,
+    astype=tf.cast,
+    broadcast_to=tf.broadcast_to,
+    concat=tf.concat,
+    finfo=lambda dtype: np.finfo(dtype.as_numpy_dtype),
+    float32=tf.float32,
+    isfinite=tf.math.is_finite,
+    linalg=SimpleNamespace(diagonal=tf.linalg.diag_part, eigh=tf.linalg.eigh),
+    matmul=tf.matmul,
+    matrix_transpose=tf.linalg.matrix_transpose,
+    max=tf.reduce_max,
+    min=tf.reduce_min,
+    permute_dims=tf.transpose,
+    reshape=tf.reshape,
+    sqrt=tf.sqrt,
+    sum=tf.reduce_sum,
+    tril=lambda x: tf.linalg.band_part(x, -1, 0),
+    where=tf.where,
+)
+
+
+class TensorFlowNamespace(Namespace):
+    max_pieces = 16
+
+    def __init__(self) -> None:
+        super().__init__(_STANDARD)
+        on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self.tf32 = on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
+
+    def shape(self, x: Array) -> tuple[Any, ...]:
+        if x.shape.is_fully_defined():
+            return tuple(x.shape)
+        dynamic = tf.shape(x)
+        return tuple(dynamic[i] if n is None else n for i, n in enumerate(x.shape))
+
+    def scalar(self, value: Any, like: Array) -> Array:
+        # tf.cast would round a Python float through float32.
+        return tf.cast(value, like.dtype) if tf.is_tensor(value) else tf.constant(value, like.dtype)
+
+    def identity(self, size: int, like: Array) -> Array:
+        return tf.eye(size, dtype=like.dtype)
+
+    def pad_to(self, x: Array, shape: Sequence[int]) -> Array:
+        missing = [(0, length - had) for length, had in zip(shape, x.shape, strict=True)]
+        return x if tuple(shape) == tuple(x.shape) else tf.pad(x, missing)
+
+    def split(self, x: Array, lengths: Sequence[int]) -> list[Array]:
+        return list(tf.split(x, lengths, axis=1))
+
+    def first_row(self, x: Array) -> Array:
+        # A sum over no rows is zero, so this holds for a batch that turns out empty.
+        return tf.reduce_sum(x[:1], 0) if len(x.shape) == 2 else tf.reduce_sum(x[:1, :, :1], (0, 2))
+
+    def widen(self, x: Array) -> Array:
+        return self.cast(x, tf.float64)
+
+    def gram(self, a: Array, b: Array) -> Array:
+        return tf.matmul(a, b, transpose_a=True)
+
+    def inverse_cholesky(self, matrices: Array) -> Array:
+        identity = tf.broadcast_to(self.identity(matrices.shape[-1], matrices), matrices.shape)
+        return tf.linalg.triangular_solve(tf.linalg.cholesky(matrices), identity)
+
+    def is_definite(self, matrices: Array) -> Array:
+        return tf.linalg.cholesky(matrices)[..., -1, -1] > 0  # a failure is NaN
+
+    def constant(self, x: Array) -> Array:
+        return tf.stop_gradient(x)
+
+    def with_gradient(
+        self,
+        forward: Callable[[Any], Array],
+        backward: Callable[[Array, Any], tuple[Array, ...]],
+        primals: tuple[Array, ...],
+        saved: Any,
+    ) -> Array:
+        # The value is an argument, so that TensorFlow finds no captured tensors to search
+        # for variables.
+        @tf.custom_gradient
+        def attach(value: Array, *primals: Array) -> tuple[Array, Callable[[Array], Any]]:
+            # A gather downstream sends IndexedSlices.
+            return value, lambda upstream: (None, *backward(tf.convert_to_tensor(upstream), saved))
+
+        return attach(forward(saved), *primals)
+
+
+def namespace(x: Array) -> Namespace:
+    return TensorFlowNamespace()
+
+
+def tensor(value: Array, dtype: str) -> Array:
+    value = value.value if isinstance(value, keras.Variable) else value
+    return tf.cast(tf.convert_to_tensor(value), dtype)
+
+
+def replicas(xp: Namespace) -> Replicas | None:
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return None
+    return Replicas(xp, context.num_replicas_in_sync, lambda x: context.all_reduce("SUM", x))

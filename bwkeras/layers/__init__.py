@@ -1,0 +1,5 @@
+"""Keras layers."""
+
+from bwkeras.layers._batch_whitening import BatchWhitening
+
+__all__ = ["BatchWhitening"]

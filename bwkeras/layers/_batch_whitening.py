@@ -1,0 +1,247 @@
+"""The BatchWhitening layer: Keras state, configuration and shapes around bwref's Algorithm 1."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import constraints, initializers, regularizers
+
+from bwkeras._backends import backend
+from bwref import _running
+from bwref._algorithm import Algorithm
+from bwref._namespaces import Array
+from bwref._running import RunningState
+from bwref._settings import (
+    MAX_ENTRIES,
+    Settings,
+    check_axis,
+    check_choice,
+    refuse,
+    warn_if_few_samples,
+)
+
+_SETTINGS = ("method", "axis", "group_size", "epsilon", "iterations", "estimate", "momentum")
+_SERIALIZERS = {"initializer": initializers, "regularizer": regularizers, "constraint": constraints}
+
+
+@keras.saving.register_keras_serializable(package="bwkeras")
+class BatchWhitening(keras.layers.Layer):
+    """Centres and decorrelates its input, as a replacement for ``BatchNormalization``.
+
+    In training, each group of features is whitened by the batch's own statistics:
+    ``xc = x − mean``, ``Σ = xcᵀ xc / m + εI``, ``y = W G xc + β``, where G is the method's
+    whitening matrix of Σ. At inference, or when not ``trainable``, moving averages stand in.
+
+    Args:
+        axis: The feature axis. Every position on the other axes is a sample.
+        momentum: The weight on the old value in the moving averages.
+        epsilon: The ridge on the diagonal of Σ. It is raised where rounding errors would swamp it.
+        center: Whether to add the learned shift ``beta``.
+        scale: Whether to multiply by the learned ``gamma``, which is W above.
+        method: ``"itn"`` (or ``"iternorm"``), ``"zca"``, ``"cholesky"`` (or ``"cd"``), ``"pca"``
+            or ``"bn"``, in any letter case. ItN whitens only partly: with 5 iterations, white
+            input leaves with variance 0.97 in groups of 16, and 0.59 in groups of 64.
+        group_size: Consecutive features whitened together; the last group may be smaller. None
+            means one group. Keep it well below the number of samples in a batch.
+        iterations: ItN's number of Newton steps.
+        estimate: What the moving average is taken over: ``"covariance"`` or ``"whitening"``.
+        recovery: ``"scale_shift"`` makes ``gamma`` one scale per feature. ``"coloring"`` makes
+            it one d × d matrix across all groups.
+        synchronized: Whether to whiten by the statistics of all replicas' batches together.
+        beta_initializer: As in ``BatchNormalization``, and so are the regularizers and
+            constraints.
+        gamma_initializer: As in ``BatchNormalization``. For coloring it gives the diagonal,
+            except that ``Identity`` and ``Orthogonal`` give the whole matrix.
+        **kwargs: The arguments of every layer, such as ``name`` and ``dtype``.
+
+    Call arguments:
+        inputs: A tensor of rank 2 or more.
+        training: Whether to use, and learn from, the batch's statistics.
+        mask: Marks the samples to keep. It has the shape of ``inputs`` without the feature axis,
+            or the first axes of that. Masked positions come out as ``beta``.
+
+    Example:
+        >>> import numpy as np
+        >>> x = np.random.default_rng(0).normal(size=(500, 2)) @ [[2.0, 1.0], [0.0, 1.0]]
+        >>> y = BatchWhitening(method="zca")(x.astype("float32"), training=True)
+        >>> y = keras.ops.convert_to_numpy(y)
+        >>> np.allclose(y.T @ y / 500, np.eye(2), atol=1e-2)
+        True
+    """
+
+    def __init__(
+        self,
+        axis: int = -1,
+        momentum: float = 0.9,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        *,
+        method: str = "itn",
+        group_size: int | None = 64,
+        iterations: int = 5,
+        estimate: str = "covariance",
+        recovery: str = "scale_shift",
+        synchronized: bool = False,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        # Half-precision inputs are widened here instead, and float32 ones must not be narrowed.
+        super().__init__(**{**kwargs, "autocast": False})
+        settings = Settings(method, axis, group_size, epsilon, iterations, estimate, momentum)
+        self.method = settings.method
+        self.axis = settings.axis
+        self.group_size = settings.group_size
+        self.epsilon = settings.epsilon
+        self.iterations = settings.iterations
+        self.estimate = settings.estimate
+        self.momentum = settings.momentum
+        self.center = bool(center)
+        self.scale = bool(scale)
+        self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
+        self.synchronized = bool(synchronized)
+        self.beta_initializer = initializers.get(beta_initializer)
+        self.gamma_initializer = initializers.get(gamma_initializer)
+        self.beta_regularizer = regularizers.get(beta_regularizer)
+        self.gamma_regularizer = regularizers.get(gamma_regularizer)
+        self.beta_constraint = constraints.get(beta_constraint)
+        self.gamma_constraint = constraints.get(gamma_constraint)
+        self.supports_masking = True
+        self.gamma = self.beta = None
+        self._warned = False
+
+    @property
+    def _settings(self) -> Settings:
+        # Read afresh, so that setting `layer.momentum` works as it does on BatchNormalization.
+        return Settings(**{name: getattr(self, name) for name in _SETTINGS})
+
+    @property
+    def _colors(self) -> bool:
+        return self.scale and self.recovery == "coloring"
+
+    @property
+    def _moving_matrix(self) -> Any:
+        return getattr(self, f"moving_{self.estimate}")
+
+    @property
+    def _statistics_dtype(self) -> str:
+        return "float64" if self.variable_dtype == "float64" else "float32"
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        groups = self._settings.groups(input_shape)
+        features = groups.features
+        if self._colors and features**2 > MAX_ENTRIES:
+            allowed = f"'scale_shift' for {features} features: a coloring matrix may have at most"
+            raise refuse("recovery", self.recovery, f"{allowed} {MAX_ENTRIES:,} entries")
+
+        if self.scale:
+            self.gamma = self.add_weight(
+                name="gamma",
+                shape=(features, features) if self._colors else (features,),
+                initializer=self._initial_coloring if self._colors else self.gamma_initializer,
+                regularizer=self.gamma_regularizer,
+                constraint=self.gamma_constraint,
+                autocast=False,
+            )
+        if self.center:
+            self.beta = self.add_weight(
+                name="beta",
+                shape=(features,),
+                initializer=self.beta_initializer,
+                regularizer=self.beta_regularizer,
+                constraint=self.beta_constraint,
+                autocast=False,
+            )
+        self.moving_mean = self._add_statistic("moving_mean", (features,), "zeros")
+        name = f"moving_{self.estimate}"
+        setattr(self, name, self._add_statistic(name, groups.shape, _identities))
+        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={self.axis: features})
+
+    def _add_statistic(self, name: str, shape: tuple[int, ...], initializer: Any) -> Any:
+        return self.add_weight(
+            name=name,
+            shape=shape,
+            initializer=initializer,
+            dtype=self._statistics_dtype,
+            trainable=False,
+            autocast=False,
+        )
+
+    def _initial_coloring(self, shape: tuple[int, int], dtype: str) -> Array:
+        if isinstance(self.gamma_initializer, initializers.Identity | initializers.Orthogonal):
+            return self.gamma_initializer(shape, dtype=dtype)
+        return keras.ops.diag(self.gamma_initializer(shape[:1], dtype=dtype))
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
+        check_axis(self.axis, input_shape)
+        return input_shape
+
+    def call(self, inputs: Array, training: bool | None = None, mask: Array = None) -> Array:
+        if "complex" in str(inputs.dtype):
+            raise refuse("inputs.dtype", inputs.dtype, "a real type")
+        if mask is not None:
+            mask = backend.tensor(mask, "bool")
+            self._check_mask(tuple(inputs.shape), tuple(mask.shape))
+        x, gamma, beta, *moving = (
+            None if value is None else backend.tensor(value, self._statistics_dtype)
+            for value in (inputs, self.gamma, self.beta, self.moving_mean, self._moving_matrix)
+        )
+        run = self._train if training and self.trainable else self._infer
+        return backend.tensor(run(x, RunningState(*moving), gamma, beta, mask), self.compute_dtype)
+
+    def _train(
+        self, x: Array, state: RunningState, gamma: Array, beta: Array, mask: Array
+    ) -> Array:
+        xp, settings = backend.namespace(x), self._settings
+        replicas = backend.replicas(xp)
+        pool = replicas.pool if replicas else None
+        algorithm = Algorithm(
+            xp, settings, x, coloring=self._colors, pool=pool if self.synchronized else None
+        )
+        if not self._warned and isinstance(count := algorithm.samples.count, int):
+            count *= replicas.count if replicas and self.synchronized else 1
+            self._warned = warn_if_few_samples(count, algorithm.groups, stacklevel=1)
+
+        y, statistics = algorithm.train(x, gamma, beta, mask)
+        state = _running.updated_state(
+            xp, settings, state, statistics, None if self.synchronized else pool
+        )
+        self.moving_mean.assign(state.mean)
+        self._moving_matrix.assign(state.matrix)
+        return y
+
+    def _infer(
+        self, x: Array, state: RunningState, gamma: Array, beta: Array, mask: Array
+    ) -> Array:
+        xp, settings = backend.namespace(x), self._settings
+        algorithm = Algorithm(xp, settings, x, coloring=self._colors)
+        whitening = _running.estimated_whitening(xp, settings, algorithm.groups, state.matrix)
+        return algorithm.infer(x, state.mean, whitening, gamma, beta, mask)
+
+    def _check_mask(self, input_shape: tuple[Any, ...], mask_shape: tuple[Any, ...]) -> None:
+        positions = list(input_shape)
+        del positions[self.axis]
+        clash = any(
+            isinstance(have, int) and isinstance(need, int) and have not in (1, need)
+            for have, need in zip(mask_shape, positions, strict=False)
+        )
+        if clash or len(mask_shape) > len(positions):
+            allowed = f"{tuple(positions)}, the input's without axis {self.axis}, or its first axes"
+            raise refuse("mask.shape", mask_shape, allowed)
+
+    def get_config(self) -> dict[str, Any]:
+        plain = (*_SETTINGS, "center", "scale", "recovery", "synchronized")
+        config = {**super().get_config(), **{name: getattr(self, name) for name in plain}}
+        for weight in ("beta", "gamma"):
+            for role, module in _SERIALIZERS.items():
+                config[f"{weight}_{role}"] = module.serialize(getattr(self, f"{weight}_{role}"))
+        return config
+
+
+def _identities(shape: tuple[int, int, int], dtype: str) -> Array:
+    return keras.ops.tile(keras.ops.eye(shape[-1], dtype=dtype)[None], (shape[0], 1, 1))

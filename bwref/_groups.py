@@ -1,0 +1,77 @@
+"""Consecutive groups of features, and the stacks of matrices that go with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bwref._namespaces import Array, Namespace
+
+
+@dataclass(frozen=True)
+class Groups:
+    """``features`` cut into groups of ``size``, the last of which may be smaller.
+
+    Their matrices travel as one stack of `shape`, with the last one padded.
+    """
+
+    features: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.features // self.size)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (self.count, self.size, self.size)
+
+    def stack(self, xp: Namespace, vectors: Array) -> Array:
+        """(..., features) -> (..., count, size), padded with zeros."""
+        leading = tuple(vectors.shape[:-1])
+        padded = xp.pad_to(vectors, (*leading, self.count * self.size))
+        return xp.reshape(padded, (*leading, self.count, self.size))
+
+    def unstack(self, xp: Namespace, stacked: Array) -> Array:
+        """(..., count, size) -> (..., features)."""
+        flat = xp.reshape(stacked, (*stacked.shape[:-2], self.count * self.size))
+        return flat[..., : self.features] if self.features % self.size else flat
+
+    def unpad(self, matrices: Array) -> tuple[Array, ...]:
+        """The full groups, then any smaller last group as a stack of its own.
+
+        Methods see only these, so padding cannot change ItN's trace or PCA's order.
+        """
+        last = self.features % self.size
+        if not last:
+            return (matrices,)
+        return (matrices[:-1, ...], matrices[-1:, :last, :last])
+
+    def pad(self, xp: Namespace, parts: Sequence[Array]) -> Array:
+        """Undo `unpad`. The padding is that of the identity."""
+        if len(parts) == 1:
+            return parts[0]
+        full, last = parts
+        shape = (1, self.size, self.size)
+        kept = xp.pad_to(xp.identity(last.shape[-1], last)[None, ...], shape)
+        filler = xp.identity(self.size, last) - kept
+        return xp.concat([full, xp.pad_to(last, shape) + filler], axis=0)
+
+    def to_block_diagonal(self, xp: Namespace, matrices: Array, slabs: "Groups") -> Array:
+        """Set these groups' matrices on the diagonals of the wider ``slabs``' matrices."""
+        if slabs.size == self.size:
+            return matrices
+        size, per_slab = self.size, -(-slabs.size // self.size)
+        matrices = xp.pad_to(matrices, (slabs.count * per_slab, size, size))
+        blocks = xp.reshape(matrices, (slabs.count, per_slab, size, 1, size))
+        spread = blocks * xp.identity(per_slab, matrices)[:, None, :, None]
+        wide = xp.reshape(spread, (slabs.count, per_slab * size, per_slab * size))
+        return wide[:, : slabs.size, : slabs.size]
+
+    def from_block_diagonal(self, xp: Namespace, matrices: Array, slabs: "Groups") -> Array:
+        """Take these groups' matrices from the diagonals of the wider ``slabs``' matrices."""
+        if slabs.size == self.size:
+            return matrices
+        size, per_slab = self.size, -(-slabs.size // self.size)
+        matrices = xp.pad_to(matrices, (slabs.count, per_slab * size, per_slab * size))
+        blocks = xp.reshape(matrices, (slabs.count, per_slab, size, per_slab, size))
+        kept = xp.sum(blocks * xp.identity(per_slab, matrices)[:, None, :, None], axis=3)
+        return xp.reshape(kept, (slabs.count * per_slab, size, size))[: self.count, ...]

@@ -1,0 +1,16 @@
+"""The eigendecomposition that ZCA and PCA share."""
+
+from bwref._namespaces import Array, Namespace
+
+
+def decompose(xp: Namespace, covariance: Array) -> tuple[Array, Array]:
+    """Descending, positive eigenvalues and the eigenvectors as columns, both as constants.
+
+    The frameworks' own derivative of `eigh` divides by eigenvalue gaps, so it is never used.
+    """
+    # Negating sorts the eigenvalues downwards, and leaves the identity's axes in their order.
+    negated, vectors = xp.eigh(-xp.constant(covariance))
+    values = -negated
+    # Below this an eigenvalue is the solver's rounding error, and may even be negative.
+    floor = 4 * xp.epsilon(values) * values[..., :1]
+    return xp.where(values > floor, values, floor), vectors

@@ -1,0 +1,60 @@
+"""The namespace for JAX arrays."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from bwref._namespaces.base import Array, Namespace
+
+
+class JaxNamespace(Namespace):
+    def __init__(self) -> None:
+        # With no device given, constants follow the arrays that they meet.
+        super().__init__(jnp)
+        exact = jax.config.jax_default_matmul_precision in ("highest", "float32")
+        self.tf32 = jax.default_backend() == "gpu" and not exact
+
+    def widen(self, x: Array) -> Array:
+        return self.cast(x, jax.dtypes.canonicalize_dtype(jnp.float64))
+
+    @property
+    def _precision(self) -> str:
+        # Explicit, because a TPU's default is bfloat16, which the ridge does not cover.
+        return "tensorfloat32" if self.tf32 else "highest"
+
+    def product(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=self._precision)
+
+    def gram(self, a: Array, b: Array) -> Array:
+        return jnp.einsum("...mi,...mj->...ij", a, b, precision=self._precision)
+
+    def chain(self, *matrices: Array) -> Array:
+        return reduce(partial(jnp.matmul, precision="highest"), matrices)
+
+    def inverse_cholesky(self, matrices: Array) -> Array:
+        identity = jnp.broadcast_to(self.identity(matrices.shape[-1], matrices), matrices.shape)
+        return solve_triangular(jnp.linalg.cholesky(matrices), identity, lower=True)
+
+    def is_definite(self, matrices: Array) -> Array:
+        return jnp.linalg.cholesky(matrices)[..., -1, -1] > 0  # a failure is NaN
+
+    def constant(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def with_gradient(
+        self,
+        forward: Callable[[Any], Array],
+        backward: Callable[[Array, Any], tuple[Array, ...]],
+        primals: tuple[Array, ...],
+        saved: Any,
+    ) -> Array:
+        function = jax.custom_vjp(lambda primals, saved: forward(saved))
+        function.defvjp(
+            lambda primals, saved: (function(primals, saved), saved),
+            lambda saved, upstream: (backward(upstream, saved), None),
+        )
+        return function(primals, saved)

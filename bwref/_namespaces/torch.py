@@ -1,0 +1,76 @@
+"""The namespace for PyTorch tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from array_api_compat import torch as compat
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from bwref._namespaces.base import Array, Namespace
+
+
+@dataclass(frozen=True)
+class _Rule:
+    forward: Callable[[Any], Array]
+    backward: Callable[[Array, Any], tuple[Array, ...]]
+    structure: Any
+    num_primals: int
+
+
+class _WithGradient(torch.autograd.Function):
+    """Takes the saved tensors as inputs, so that they keep their history for second derivatives."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rule: _Rule, *tensors: Array) -> Array:
+        result = rule.forward(tree_unflatten(tensors[rule.num_primals :], rule.structure))
+        # Autograd forbids changing a view made in here in place, as `relu_` would.
+        return result.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
+        ctx.rule, *tensors = inputs
+        ctx.save_for_backward(*tensors[ctx.rule.num_primals :])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Array | None) -> tuple[Array | None, ...]:
+        rule, saved = ctx.rule, ctx.saved_tensors
+        gradients: tuple[Array | None, ...] = (None,) * rule.num_primals
+        if upstream is not None:
+            gradients = rule.backward(upstream, tree_unflatten(saved, rule.structure))
+        return (None, *gradients, *(None,) * len(saved))
+
+
+class TorchNamespace(Namespace):
+    def __init__(self, device: Any) -> None:
+        super().__init__(compat, device)
+        self.tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def widen(self, x: Array) -> Array:
+        return x if self._device.type == "mps" else x.double()
+
+    def inverse_cholesky(self, matrices: Array) -> Array:
+        factor = torch.linalg.cholesky_ex(matrices).L
+        identity = self.identity(matrices.shape[-1], matrices)
+        return torch.linalg.solve_triangular(factor, identity, upper=False)
+
+    def is_definite(self, matrices: Array) -> Array:
+        return torch.linalg.cholesky_ex(matrices).info == 0
+
+    def constant(self, x: Array) -> Array:
+        return x.detach()
+
+    def with_gradient(
+        self,
+        forward: Callable[[Any], Array],
+        backward: Callable[[Array, Any], tuple[Array, ...]],
+        primals: tuple[Array, ...],
+        saved: Any,
+    ) -> Array:
+        leaves, structure = tree_flatten(saved)
+        rule = _Rule(forward, backward, structure, len(primals))
+        return _WithGradient.apply(rule, *primals, *leaves)
