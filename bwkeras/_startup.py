@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 _ADVICE = (
@@ -19,12 +21,26 @@ def _is_command_line() -> bool:
     return Path(program).stem == "bwkeras"
 
 
-def import_keras() -> None:
-    if _is_command_line():
-        # TensorFlow's start-up notices would bury the command's own messages.
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Keep TensorFlow's start-up notices from burying the command's own messages."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Its libraries write some as they load, before they have read that level.
+    original = os.dup(2)
     try:
-        keras = importlib.import_module("keras")
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def import_keras() -> None:
+    quiet = _is_command_line() and "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+    try:
+        with _without_notices() if quiet else nullcontext():
+            keras = importlib.import_module("keras")
         if not hasattr(keras, "ops"):
             raise ImportError(f"found Keras {keras.__version__}")
     except ImportError as error:

@@ -42,7 +42,9 @@ def check_axis(axis: Any, shape: Sequence[Any]) -> int:
     """The number of features, which must be known, along ``axis`` of ``shape``."""
     shape = tuple(shape)
     if len(shape) < 2:
-        raise ValueError(f"The input must have a sample axis and a feature axis. Received: {shape=}")
+        raise ValueError(
+            f"The input must have a sample axis and a feature axis. Received: {shape=}"
+        )
     if not (is_integer(axis) and -len(shape) <= axis < len(shape)):
         allowed = f"an integer from {-len(shape)} to {len(shape) - 1} for an input of shape {shape}"
         raise refuse("axis", axis, allowed)

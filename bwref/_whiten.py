@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import array_api_compat
-
 from bwref import _matrices
 from bwref._algorithm import Algorithm
 from bwref._inputs import read
@@ -121,7 +119,7 @@ def whitening_matrix(covariance: Any, method: str, *, iterations: int = 5) -> Ar
             f"`covariance` must have shape (..., g, g). Received: covariance.shape={shape}"
         )
     invalid = _matrices.is_not_covariance(xp, given.array)
-    if not array_api_compat.is_lazy_array(invalid) and bool(xp.any(invalid)):
+    if xp.is_concrete(invalid) and bool(xp.any(invalid)):
         raise ValueError(
             "`covariance` must be symmetric and positive semi-definite, with a positive diagonal. "
             "If a feature is constant, add a small multiple of the identity."

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+import array_api_compat
+
 Array = Any
 """An array of any supported library. They share no base class."""
 
@@ -73,6 +75,10 @@ class Namespace:
     def epsilon(self, x: Array) -> float:
         """The machine epsilon of the dtype of ``x``."""
         return float(self.finfo(x.dtype).eps)
+
+    def is_concrete(self, x: Array) -> bool:
+        """Whether the values of ``x`` can be read now, as they cannot while tracing."""
+        return not array_api_compat.is_lazy_array(x)
 
     # Products with the activations, which may use the device's reduced precision
 

@@ -21,6 +21,9 @@ class JaxNamespace(Namespace):
     def widen(self, x: Array) -> Array:
         return self.cast(x, jax.dtypes.canonicalize_dtype(jnp.float64))
 
+    def is_concrete(self, x: Array) -> bool:
+        return not isinstance(x, jax.core.Tracer)
+
     @property
     def _precision(self) -> str:
         # Explicit, because a TPU's default is bfloat16, which the ridge does not cover.
