@@ -1,0 +1,64 @@
+"""Norms by name, such as `zca-16`, with the settings of the paper's classifiers."""
+
+from dataclasses import dataclass, field
+
+import keras
+
+from bwkeras.layers import BatchWhitening
+from bwref._methods import canonical_name
+
+MOMENTUM = 0.9
+ITERATIONS = 5
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A method and a group size. Two spellings of the same norm compare equal."""
+
+    name: str = field(compare=False)
+    method: str
+    group_size: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Norm":
+        """Read `METHOD` or `METHOD-GROUPSIZE`, or raise `ValueError`.
+
+        >>> Norm.parse("CD-16")
+        Norm(name='cd-16', method='cholesky', group_size=16)
+        """
+        name = text.lower()
+        spelling, dash, size = name.partition("-")
+        try:
+            method = canonical_name(spelling)
+        except ValueError as error:
+            raise ValueError(
+                f"{text!r} is not METHOD or METHOD-GROUPSIZE, as in zca-16. {error}"
+            ) from error
+        if not dash:
+            return cls(name, method, None)
+        if method == "bn":
+            raise ValueError(f"{text!r}: bn has no groups, so write just bn")
+        if not size.isdecimal() or int(size) < 1:
+            raise ValueError(f"{text!r}: the group size must be a positive integer, as in zca-16")
+        return cls(name, method, int(size))
+
+    @property
+    def epsilon(self) -> float:
+        """The authors' ridge: larger for the methods that decompose the covariance."""
+        return 1e-5 if self.method in ("bn", "itn") else 1e-3
+
+    def layer(self) -> keras.layers.Layer:
+        """Return a new layer, without recovery. The `bn` baseline is Keras's own layer."""
+        if self.method == "bn":
+            return keras.layers.BatchNormalization(
+                momentum=MOMENTUM, epsilon=self.epsilon, center=False, scale=False
+            )
+        return BatchWhitening(
+            momentum=MOMENTUM,
+            epsilon=self.epsilon,
+            center=False,
+            scale=False,
+            method=self.method,
+            group_size=self.group_size,
+            iterations=ITERATIONS,
+        )

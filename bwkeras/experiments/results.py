@@ -1,0 +1,89 @@
+"""The results of a comparison, as JSON and as a table."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+import keras
+
+from bwkeras.experiments.datasets import Dataset
+from bwkeras.experiments.norms import MOMENTUM, Norm
+from bwkeras.experiments.training import History, Settings
+
+FORMAT_VERSION = 1
+
+
+def model_file(norm: Norm) -> str:
+    """Return the name of the file that holds the model trained with `norm`."""
+    return f"{norm.name}.keras"
+
+
+@dataclass
+class Comparison:
+    """One model trained once per norm. `histories` fills up as the norms finish."""
+
+    data: Dataset
+    settings: Settings
+    norms: list[Norm]
+    histories: dict[Norm, History] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        """Return the text of `results.json`."""
+        backend = keras.backend.backend()
+        document = {
+            "format_version": FORMAT_VERSION,
+            "complete": len(self.histories) == len(self.norms),
+            "settings": {
+                "model": "mlp",
+                "norms": [norm.name for norm in self.norms],
+                **asdict(self.settings),
+                "momentum": MOMENTUM,
+                "backend": backend,
+            },
+            "data": {
+                "source": self.data.source,
+                "train_samples": len(self.data.train),
+                "test_samples": len(self.data.test),
+                "input_shape": self.data.input_shape,
+                "classes": self.data.classes,
+            },
+            "versions": {
+                "python": platform.python_version(),
+                "batch-whitening": version("batch-whitening"),
+                # By module, since a backend's distribution has many names (tensorflow-cpu, ...).
+                **{name: import_module(name).__version__ for name in ("keras", backend, "numpy")},
+            },
+            "runs": [_run(norm, history) for norm, history in self.histories.items()],
+        }
+        return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+    def to_table(self) -> str:
+        """Return each norm's last epoch, one line a norm."""
+        width = max(len("norm"), *(len(norm.name) for norm in self.norms))
+        lines = [f"{'norm':{width}}  train loss  train error  test accuracy  seconds"]
+        for norm, history in self.histories.items():
+            if history.diverged_in_epoch is None:
+                last = history.epochs[-1]
+                cells = (
+                    f"{last.train_loss:10.4g}  {last.train_error:11.2%}  {last.test_accuracy:13.2%}"
+                )
+            else:
+                cells = f"diverged in epoch {history.diverged_in_epoch}"
+            lines.append(f"{norm.name:{width}}  {cells:>38}  {history.seconds:7.1f}")
+        return "\n".join(lines)
+
+
+def _run(norm: Norm, history: History) -> dict[str, Any]:
+    finished = history.diverged_in_epoch is None
+    return {
+        "norm": norm.name,
+        "method": norm.method,
+        "group_size": norm.group_size,
+        "epsilon": norm.epsilon,
+        "status": "finished" if finished else "diverged",
+        "model": model_file(norm) if finished else None,
+        **asdict(history),
+    }
