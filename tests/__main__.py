@@ -1,0 +1,20 @@
+"""`python -m tests` runs the whole suite: Keras allows one backend per process, so three times.
+
+Arguments are passed on to pytest.
+"""
+
+import os
+import subprocess
+import sys
+
+KERAS_TESTS = ["tests/layers", "tests/experiments", "bwkeras"]
+RUNS = {"tensorflow": [], "jax": KERAS_TESTS, "torch": KERAS_TESTS}
+
+if __name__ == "__main__":
+    failed = []
+    for backend, paths in RUNS.items():
+        print(f"KERAS_BACKEND={backend}", flush=True)
+        command = [sys.executable, "-m", "pytest", "-q", "-n", "2", *paths, *sys.argv[1:]]
+        if subprocess.run(command, env={**os.environ, "KERAS_BACKEND": backend}).returncode:
+            failed.append(backend)
+    sys.exit(f"Tests failed on: {', '.join(failed)}" if failed else 0)

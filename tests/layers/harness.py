@@ -1,0 +1,57 @@
+"""Running a layer forward and backward on the active backend, with NumPy on both ends."""
+
+import contextlib
+import importlib
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+BACKEND = keras.backend.backend()
+native = importlib.import_module(f"tests.layers.on_{BACKEND}.native")
+MODES = native.MODES
+float64 = getattr(native, "float64", contextlib.nullcontext)
+"""A scope in which the backend has float64."""
+
+
+class Step(NamedTuple):
+    y: np.ndarray
+    dx: np.ndarray
+    d_weights: list
+
+
+def to_numpy(tensor):
+    return keras.ops.convert_to_numpy(tensor)
+
+
+def stepper(layer, mode=MODES[-1], *, training=True, shape=None):
+    """A function of (x, dy, mask) that is traced once, for ``shape`` where the backend can."""
+    step = native.stepper(layer, mode, training, shape)
+
+    def run(x, dy=None, mask=None):
+        x = np.asarray(x, "float64" if layer.variable_dtype == "float64" else "float32")
+        if not layer.built:
+            layer.build(x.shape)
+        dy = np.random.default_rng(2).normal(size=x.shape) if dy is None else dy
+        y, (dx, *d_weights) = step(x, np.asarray(dy, x.dtype), mask)
+        return Step(to_numpy(y), to_numpy(dx), [to_numpy(g) for g in d_weights])
+
+    return run
+
+
+def run(layer, x, dy=None, mode=MODES[-1], *, training=True, mask=None, shape=None):
+    return stepper(layer, mode, training=training, shape=shape)(x, dy, mask)
+
+
+def statistics(layer):
+    return [layer.moving_mean.numpy(), getattr(layer, f"moving_{layer.estimate}").numpy()]
+
+
+def randomize(layer, shape, rng):
+    """Build the layer with a recovery that is far from the identity, and return it."""
+    layer.build(shape)
+    values = {}
+    for weight in layer.trainable_weights:
+        values[weight.name] = rng.normal(size=weight.shape).astype(weight.dtype)
+        weight.assign(values[weight.name])
+    return values
