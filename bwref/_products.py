@@ -19,7 +19,10 @@ MIN_SLAB = 16
 
 @dataclass(frozen=True)
 class _Piece:
-    """``count`` adjacent slabs of ``width`` features that are multiplied in one call."""
+    """``count`` adjacent slabs of ``width`` features that are multiplied in one call.
+
+    Their matrices are a stack, except that a lone slab's may come without the stack's axis.
+    """
 
     xp: Namespace
     samples: Samples
@@ -45,13 +48,10 @@ class _Piece:
         return xp.permute_dims(rows, (0, 2, 1))
 
     def outer(self, a: Array, b: Array) -> Array:
-        return self.xp.reshape(self.xp.gram(a, b), (self.count, self.width, self.width))
+        return self.xp.gram(a, b)
 
     def apply(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        if self.count == 1:
-            terms = [(x, matrices[0, ...]) for x, matrices in terms]
-            return self.xp.affine(terms, None if bias is None else bias[0, :])
-        return self.xp.affine(terms, None if bias is None else bias[:, None, :])
+        return self.xp.affine(terms, bias if bias is None or self.count == 1 else bias[:, None, :])
 
 
 class _Planes(_Piece):
@@ -66,11 +66,12 @@ class _Planes(_Piece):
         return self.xp.reshape(arranged, (samples.leading, columns, samples.trailing))
 
     def outer(self, a: Array, b: Array) -> Array:
-        return self.xp.sum(self.xp.product(a, self.xp.matrix_transpose(b)), axis=0)
+        xp = self.xp
+        return xp.sum(xp.gram_of_rows(a, b), axis=(0, 1) if self.count == 1 else 0)
 
     def apply(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         terms = [(self.xp.matrix_transpose(matrices), x) for x, matrices in terms]
-        return self.xp.affine(terms, None if bias is None else bias[:, :, None])
+        return self.xp.affine(terms, None if bias is None else bias[..., None])
 
 
 class _Diagonal(_Piece):
@@ -83,13 +84,17 @@ class _Diagonal(_Piece):
         return arranged
 
     def outer(self, a: Array, b: Array) -> Array:
-        return self.samples.total(a * b)[:, None, None]
+        shape = (1, 1) if self.count == 1 else (self.count, 1, 1)
+        return self.xp.reshape(self.samples.total(a * b), shape)
 
     def apply(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        total, *others = (x * self.samples.spread(matrices[:, 0, 0]) for x, matrices in terms)
+        def spread(stack: Array) -> Array:
+            return self.samples.spread(self.xp.reshape(stack, (self.count,)))
+
+        total, *others = (x * spread(matrices) for x, matrices in terms)
         for other in others:
             total += other
-        return total if bias is None else total + self.samples.spread(bias[:, 0])
+        return total if bias is None else total + spread(bias)
 
 
 class Products:
@@ -113,11 +118,13 @@ class Products:
             kind = _Diagonal
         elif not samples.features_last and _has_long_planes(samples, width):
             kind = _Planes
-        elif full <= xp.max_pieces:
+        elif len(samples.shape) > 2 and full <= xp.max_pieces:
+            # Feature maps have enough rows to repay an op, and the time to trace it, per slab.
             counts = [1] * full
         self._pieces = [kind(xp, samples, count, width) for count in counts]
         if last:
             self._pieces.append(kind(xp, samples, 1, last))
+        self._all_alone = counts[0] == 1
 
     def arrange(self, flat: Array) -> Operand:
         lengths = [piece.count * piece.width for piece in self._pieces]
@@ -126,28 +133,35 @@ class Products:
 
     def outer(self, a: Operand, b: Operand) -> Array:
         """Each slab's ``aᵀ b``."""
-        width = self.slabs.size
-        stacks = [
-            self.xp.pad_to(piece.outer(left, right), (piece.count, width, width))
-            for piece, left, right in zip(self._pieces, a, b, strict=True)
-        ]
-        return self._join(stacks, axis=0)
+        xp, width = self.xp, self.slabs.size
+        parts = [piece.outer(*pair) for piece, *pair in zip(self._pieces, a, b, strict=True)]
+        if self.slabs.features % width:
+            parts[-1] = xp.pad_to(parts[-1], (width, width))
+        if self._all_alone:
+            return xp.stack(parts)
+        return parts[0] if len(parts) == 1 else xp.concat([parts[0], parts[1][None, ...]], axis=0)
 
     def apply(self, terms: Sequence[tuple[Operand, Array]], bias: Array | None) -> Array:
         """The flat view of ``Σ x A + bias``, over the pairs (x, A) in ``terms``."""
-        if bias is not None:
-            bias = self.slabs.stack(self.xp, bias)
-        results, start = [], 0
-        for index, piece in enumerate(self._pieces):
-            own, width = slice(start, start + piece.count), piece.width
-            own_terms = [(x[index], matrices[own, :width, :width]) for x, matrices in terms]
-            result = piece.apply(own_terms, None if bias is None else bias[own, :width])
-            results.append(piece.flatten(result))
-            start += piece.count
-        return self._join(results, axis=1)
+        xp = self.xp
+        dealt = [(x, self._deal(matrices)) for x, matrices in terms]
+        biases = None if bias is None else self._deal(self.slabs.stack(xp, bias))
+        results = [
+            piece.flatten(piece.apply([(x[i], a[i]) for x, a in dealt], biases and biases[i]))
+            for i, piece in enumerate(self._pieces)
+        ]
+        return results[0] if len(results) == 1 else xp.concat(results, axis=1)
 
-    def _join(self, parts: list[Array], axis: int) -> Array:
-        return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=axis)
+    def _deal(self, stack: Array) -> list[Array]:
+        """Each piece's share of the slabs' vectors or matrices, without padding."""
+        last = self.slabs.features % self.slabs.size
+        if self._all_alone:
+            shares = list(self.xp.unstack(stack))
+        else:
+            shares = [stack[:-1, ...], stack[-1, ...]] if last else [stack]
+        if last:
+            shares[-1] = shares[-1][(slice(last),) * (len(stack.shape) - 1)]
+        return shares
 
 
 def _has_long_planes(samples: Samples, width: int) -> bool:

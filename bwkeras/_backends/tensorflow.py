@@ -27,15 +27,17 @@ _STANDARD = SimpleNamespace(
     max=tf.reduce_max,
     min=tf.reduce_min,
     permute_dims=tf.transpose,
-    reshape=tf.reshape,
     sqrt=tf.sqrt,
+    stack=tf.stack,
     sum=tf.reduce_sum,
     tril=lambda x: tf.linalg.band_part(x, -1, 0),
+    unstack=tf.unstack,
     where=tf.where,
 )
 
 
 class TensorFlowNamespace(Namespace):
+    # Without oneDNN, a batched `aᵀ b` takes twice as long as its products one by one.
     max_pieces = 16
 
     def __init__(self) -> None:
@@ -48,6 +50,11 @@ class TensorFlowNamespace(Namespace):
             return tuple(x.shape)
         dynamic = tf.shape(x)
         return tuple(dynamic[i] if n is None else n for i, n in enumerate(x.shape))
+
+    def reshape(self, x: Array, shape: Sequence[Any]) -> Array:
+        # An op that changes nothing still takes time to trace, and keeps its neighbours unfused.
+        same = len(shape) == len(x.shape) == 2 and isinstance(shape[1], int)
+        return x if same and shape[1] == x.shape[1] else tf.reshape(x, shape)
 
     def scalar(self, value: Any, like: Array) -> Array:
         # tf.cast would round a Python float through float32.
@@ -72,6 +79,16 @@ class TensorFlowNamespace(Namespace):
 
     def gram(self, a: Array, b: Array) -> Array:
         return tf.matmul(a, b, transpose_a=True)
+
+    def gram_of_rows(self, a: Array, b: Array) -> Array:
+        return tf.matmul(a, b, transpose_b=True)
+
+    def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
+        if bias is None or len(bias.shape) > 1:
+            return super().affine(terms, bias)
+        # TensorFlow fuses a product with this form of addition, and with no other.
+        first, *others = (a @ b for a, b in terms)
+        return sum(others, tf.nn.bias_add(first, bias))
 
     def inverse_cholesky(self, matrices: Array) -> Array:
         identity = tf.broadcast_to(self.identity(matrices.shape[-1], matrices), matrices.shape)

@@ -20,7 +20,7 @@ class Namespace:
     """Whether `product` and `gram` round float32 operands to TensorFloat-32's ten bits."""
 
     max_pieces = 1
-    """Up to this many slabs of features are multiplied one by one rather than as a stack."""
+    """Up to this many slabs of a feature map are multiplied one by one rather than as a stack."""
 
     def __init__(self, module: Any, device: Any = None) -> None:
         self._module = module
@@ -83,11 +83,15 @@ class Namespace:
     # Products with the activations, which may use the device's reduced precision
 
     def product(self, a: Array, b: Array) -> Array:
-        return a @ b
+        return self.matmul(a, b)
 
     def gram(self, a: Array, b: Array) -> Array:
         """``aᵀ b``."""
         return self.product(self.matrix_transpose(a), b)
+
+    def gram_of_rows(self, a: Array, b: Array) -> Array:
+        """``a bᵀ``."""
+        return self.product(a, self.matrix_transpose(b))
 
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         """The sum of the products of ``terms``, plus ``bias``."""

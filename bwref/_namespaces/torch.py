@@ -1,6 +1,7 @@
 """The namespace for PyTorch tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,31 @@ class TorchNamespace(Namespace):
 
     def widen(self, x: Array) -> Array:
         return x if self._device.type == "mps" else x.double()
+
+    def unstack(self, x: Array) -> tuple[Array, ...]:
+        return tuple(torch.unbind(x))  # array-api-compat's own fails under vmap
+
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """Autocast would multiply in half precision, which the ridge does not cover."""
+        kind = self._device.type
+        active = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if active else nullcontext()
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        with self._without_autocast():
+            return a @ b
+
+    def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
+        (a, b), *others = terms
+        if a.ndim != b.ndim:
+            return super().affine(terms, bias)
+        # Accumulating inside the products saves passes, and fresh pages for each term.
+        add_product = torch.baddbmm if a.ndim == 3 else torch.addmm
+        with self._without_autocast():
+            total = a @ b if bias is None else add_product(bias, a, b)
+            for term in others:
+                (total.baddbmm_ if a.ndim == 3 else total.addmm_)(*term)
+        return total
 
     def inverse_cholesky(self, matrices: Array) -> Array:
         factor = torch.linalg.cholesky_ex(matrices).L
