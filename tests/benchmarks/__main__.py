@@ -1,0 +1,59 @@
+"""`python -m tests.benchmarks` compares the layer with BatchNormalization and plain autodiff.
+
+Run it on an otherwise idle machine. It uses a GPU where the framework finds one.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import warnings
+from importlib import import_module
+
+from tests.benchmarks.timing import processor
+
+BACKENDS = {"graph": "tensorflow", "xla": "tensorflow", "jax": "jax", "torch": "torch"}
+MODULES = {
+    "images": "layer_time",
+    "others": "layer_time",
+    "held-out": "layer_time",
+    "inference": "layer_time",
+    "compile": "layer_time",
+    "scaling": "layer_time",
+}
+
+
+def measure(mode, suite, arguments):
+    """Runs in a process of its own: Keras has one backend per process, and the heap remembers."""
+    os.environ.update(KERAS_BACKEND=BACKENDS[mode], TF_CPP_MIN_LOG_LEVEL="3")
+    warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
+    keras = import_module("keras")
+    keras.config.set_dtype_policy(arguments.policy)
+    engine = import_module("tests.benchmarks.contenders").engine
+    versions = f"{engine.VERSION}, Keras {keras.__version__}"
+    print(f"\n## {mode}: {versions}, {arguments.policy}, {engine.GPU or processor()}")
+    import_module(f"tests.benchmarks.{MODULES[suite]}").SUITES[suite](mode, arguments.seconds)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("--suite", nargs="+", choices=MODULES, default=list(MODULES))
+    parser.add_argument("--mode", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument("--policy", choices=["float32", "mixed_bfloat16"], default="float32")
+    parser.add_argument("--seconds", type=float, default=5, help="the least to spend on a row")
+    arguments = parser.parse_args()
+    for mode in arguments.mode:
+        for suite in arguments.suite:
+            # By module name, since a spawned process does not import `__main__` of a package.
+            target = import_module("tests.benchmarks.__main__").measure
+            process = multiprocessing.get_context("spawn").Process(
+                target=target, args=(mode, suite, arguments)
+            )
+            process.start()
+            process.join()
+            if process.exitcode:
+                sys.exit(f"The suite {suite} failed in mode {mode}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The layer's time: in training, at inference, to compile, and as the batch grows."""
+
+from functools import partial
+
+import keras
+
+from tests.benchmarks.contenders import HELD_OUT, IMAGES, OTHERS, Case, engine
+from tests.benchmarks.timing import duration, geometric_mean, medians, table
+
+METHODS = ("itn", "zca", "cholesky", "pca", "bn")
+BASELINES = ("itn", "zca", "cholesky")
+_SQUARE = 1024
+"""The side of the product that measures the machine's matrix rate."""
+
+
+def _training_row(case, mode, seconds):
+    contenders = case.training(["BN", *METHODS, *(f"plain {m}" for m in BASELINES)], mode)
+    square = Case((_SQUARE, _SQUARE), None).tensor(0)
+    contenders["square"] = engine.compiled(keras.ops.matmul, mode, square, square + 1)
+    times = medians(contenders, seconds)
+    floor = times["square"] * case.operations / (2 * _SQUARE**3)
+    return [
+        str(case),
+        1e3 * times["BN"],
+        *(times[method] / times["BN"] for method in METHODS),
+        *(times[f"plain {method}"] / times[method] for method in BASELINES),
+        times["itn"] / floor,
+    ]
+
+
+def _training_rows(cases, mode, seconds):
+    rows = []
+    for case in cases:
+        rows.append(_training_row(case, mode, seconds))
+        yield rows[-1]
+    yield ["geometric mean", "", *map(geometric_mean, list(zip(*rows, strict=True))[2:])]
+
+
+def training(title, cases, mode, seconds):
+    header = [
+        "shape, group size",
+        "BN, ms",
+        *(f"{method} ÷ BN" for method in METHODS),
+        *(f"plain ÷ {method}" for method in BASELINES),
+        "itn ÷ floor",
+    ]
+    table(f"Forward and backward, {title}", header, _training_rows(cases, mode, seconds))
+
+
+def inference(mode, seconds):
+    def row(case):
+        x, names = case.tensor(0), ["BN", *METHODS, "plain itn"]
+        times = medians({n: engine.inference(case.layer(n), mode, x) for n in names}, seconds)
+        ratios = [times[method] / times["BN"] for method in METHODS]
+        return [str(case), 1e3 * times["BN"], *ratios, times["plain itn"] / times["itn"]]
+
+    header = ["shape, group size", "BN, ms", *(f"{m} ÷ BN" for m in METHODS), "plain ÷ itn"]
+    table("Inference", header, map(row, IMAGES + OTHERS))
+
+
+def compilation(mode, seconds):
+    names = ["BN", *METHODS, "plain itn"]
+    for step in Case((64, 8), 4).training(names, mode).values():
+        step()  # The framework's own start-up is no part of any layer's cost.
+
+    def row(case):
+        return [
+            str(case),
+            *(duration(s) - duration(s) for s in case.training(names, mode).values()),
+        ]
+
+    cases = [IMAGES[2], Case((256, 2048), 16), Case((64, 7, 7, 2048), 16), Case((256, 16384), 16)]
+    table("Seconds to trace and compile", ["shape, group size", *names], map(row, cases))
+
+
+def scaling(mode, seconds):
+    names = ["BN", *BASELINES]
+
+    def row(case):
+        sizes = [case, case._replace(shape=(10 * case.shape[0], *case.shape[1:]))]
+        steps = {(each, n): s for each in sizes for n, s in each.training(names, mode).items()}
+        times = medians(steps, seconds, rounds=5)
+        return [str(case), *(times[sizes[1], name] / times[case, name] for name in names)]
+
+    cases = [*IMAGES[1:3], OTHERS[0]]
+    table("Time for ten times the rows", ["shape, group size", *names], map(row, cases))
+
+
+SUITES = {
+    "images": partial(training, "image shapes", IMAGES),
+    "others": partial(training, "other shapes", OTHERS),
+    "held-out": partial(training, "image shapes not tuned on", HELD_OUT),
+    "inference": inference,
+    "compile": compilation,
+    "scaling": scaling,
+}
