@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-MODES = ("eager", "jit")
+MODES = ("jit",)  # Eagerly, JAX compiles each op by itself, so only a few tests ask for that.
 float64 = jax.enable_x64
 
 
