@@ -29,11 +29,11 @@ def stepper(layer, mode=MODES[-1], *, training=True, shape=None):
     step = native.stepper(layer, mode, training, shape)
 
     def run(x, dy=None, mask=None):
-        x = np.asarray(x, "float64" if layer.variable_dtype == "float64" else "float32")
+        x = np.asarray(x, layer.compute_dtype)
         if not layer.built:
             layer.build(x.shape)
         dy = np.random.default_rng(2).normal(size=x.shape) if dy is None else dy
-        y, (dx, *d_weights) = step(x, np.asarray(dy, x.dtype), mask)
+        y, (dx, *d_weights) = step(x, np.asarray(dy, layer.variable_dtype), mask)
         return Step(to_numpy(y), to_numpy(dx), [to_numpy(g) for g in d_weights])
 
     return run

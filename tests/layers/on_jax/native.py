@@ -4,6 +4,9 @@ import jax.numpy as jnp
 MODES = ("jit",)  # Eagerly, JAX compiles each op by itself, so only a few tests ask for that.
 float64 = jax.enable_x64
 
+# For the tests of sharding. This must precede JAX's first array.
+jax.config.update("jax_num_cpu_devices", 2)
+
 
 def compiled(function, mode):
     return function if mode == "eager" else jax.jit(function)

@@ -36,9 +36,9 @@ def stepper(layer, mode, training, shape):
         x, dy, mask = (None if a is None else tf.constant(a) for a in arrays)
         if shape is None or mode == "eager":
             return function(x, dy, mask)
-        spec = tf.TensorSpec(shape, x.dtype)
+        specs = (tf.TensorSpec(shape, tensor.dtype) for tensor in (x, dy))
         mask_spec = None if mask is None else tf.TensorSpec([None] * len(mask.shape), tf.bool)
-        return function.get_concrete_function(spec, spec, mask_spec)(x, dy, mask)
+        return function.get_concrete_function(*specs, mask_spec)(x, dy, mask)
 
     return run
 

@@ -1,3 +1,4 @@
+import keras
 import torch
 
 MODES = ("eager",)
@@ -9,7 +10,7 @@ def gradients(loss, x, layer):
 
 def stepper(layer, mode, training, shape):
     def run(x, dy, mask):
-        x = torch.tensor(x, requires_grad=True)
+        x = keras.ops.convert_to_tensor(x, x.dtype.name).requires_grad_()
         y = layer(x, training=training, mask=None if mask is None else torch.tensor(mask))
         return y, gradients(torch.sum(y * torch.tensor(dy)), x, layer)
 

@@ -1,0 +1,41 @@
+"""`python -m tests.endurance DATA`: the setting in which the paper's ZCA fails.
+
+Full ZCA, 512 wide, follows each layer of an MLP, and batches of 64 leave every covariance singular.
+It takes too long for the test suite. DATA is as for `bwkeras train --data`.
+"""
+
+import sys
+import warnings
+
+import keras
+import numpy as np
+
+from bwkeras.experiments import datasets, training
+from bwkeras.layers import BatchWhitening
+from bwkeras.models import mlp
+
+STEPS, BATCH_SIZE = 1000, 64
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
+    data = datasets.load(sys.argv[1])
+    model = mlp(
+        data.input_shape,
+        len(data.classes),
+        lambda: BatchWhitening(method="zca", group_size=None),
+        width=512,
+        preprocessing=training.input_scaling(data.train.x),
+        seed=0,
+    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.1), loss, metrics=["accuracy"])
+    losses = []
+    for rows in np.random.default_rng(0).integers(len(data.train), size=(STEPS, BATCH_SIZE)):
+        losses.append(model.train_on_batch(data.train.x[rows], data.train.y[rows])[0])
+        if not all(np.isfinite(value).all() for value in (losses[-1], *model.get_weights())):
+            sys.exit(f"A value is not finite after step {len(losses)}")
+    _, accuracy = model.evaluate(data.test.x, data.test.y, batch_size=5000, verbose=0)
+    print(
+        f"{keras.backend.backend()}: {STEPS} steps, all finite. Mean loss {np.mean(losses[:100]):.2f} "
+        f"in the first 100 and {np.mean(losses[-100:]):.2f} in the last; test accuracy {accuracy:.1%}"
+    )
