@@ -13,7 +13,7 @@ from bwref._samples import Samples
 Operand = tuple[Array, ...]
 """Activations as `Products.arrange` lays them out: one array per piece."""
 
-MIN_SLAB = 16
+_MIN_SLAB = 16
 """Products narrower than this cost as much as one this wide, so small groups share a slab."""
 
 
@@ -105,22 +105,10 @@ class Products:
 
     def __init__(self, samples: Samples, groups: Groups, *, dense: bool = False) -> None:
         self.xp = xp = samples.xp
-        features = groups.features
-        width = features if dense else groups.size
-        if width > 1:
-            width = min(features, width * -(-MIN_SLAB // width))
-        self.slabs = Groups(features, width)
-
-        full, last = divmod(features, width)
-        kind: type[_Piece] = _Piece
-        counts = [full]
-        if width == 1:
-            kind = _Diagonal
-        elif not samples.features_last and _has_long_planes(samples, width):
-            kind = _Planes
-        elif len(samples.shape) > 2 and full <= xp.max_pieces:
-            # Feature maps have enough rows to repay an op, and the time to trace it, per slab.
-            counts = [1] * full
+        kind, self.slabs = _layout(samples, groups.features if dense else groups.size)
+        width = self.slabs.size
+        full, last = divmod(groups.features, width)
+        counts = [1] * full if kind is _Piece and full <= xp.max_pieces else [full]
         self._pieces = [kind(xp, samples, count, width) for count in counts]
         if last:
             self._pieces.append(kind(xp, samples, 1, last))
@@ -164,6 +152,16 @@ class Products:
         return shares
 
 
-def _has_long_planes(samples: Samples, width: int) -> bool:
-    # Every example gets its own width × width product, which must not outgrow the example.
-    return isinstance(samples.trailing, int) and samples.trailing >= width
+def _layout(samples: Samples, size: int) -> tuple[type[_Piece], Groups]:
+    """The kind of piece and the slabs for groups of ``size``."""
+
+    def slabs(least: int) -> Groups:
+        return Groups(samples.features, min(samples.features, size * -(-least // size)))
+
+    if size == 1:
+        return _Diagonal, slabs(1)
+    # Planes need no copy. But each example gets a product of its own, which must not outgrow it.
+    narrow = slabs(_MIN_SLAB)
+    if isinstance(samples.trailing, int) and samples.trailing >= narrow.size > 1:
+        return _Planes, narrow
+    return _Piece, slabs(max(_MIN_SLAB, samples.xp.min_cut))

@@ -35,7 +35,6 @@ if __name__ == "__main__":
         if not all(np.isfinite(value).all() for value in (losses[-1], *model.get_weights())):
             sys.exit(f"A value is not finite after step {len(losses)}")
     _, accuracy = model.evaluate(data.test.x, data.test.y, batch_size=5000, verbose=0)
-    print(
-        f"{keras.backend.backend()}: {STEPS} steps, all finite. Mean loss {np.mean(losses[:100]):.2f} "
-        f"in the first 100 and {np.mean(losses[-100:]):.2f} in the last; test accuracy {accuracy:.1%}"
-    )
+    first, last = np.mean(losses[:100]), np.mean(losses[-100:])
+    print(f"{keras.backend.backend()}: {STEPS} steps, all finite; test accuracy {accuracy:.1%}")
+    print(f"Mean loss {first:.2f} over the first 100 steps and {last:.2f} over the last")

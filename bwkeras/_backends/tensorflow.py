@@ -37,8 +37,11 @@ _STANDARD = SimpleNamespace(
 
 
 class TensorFlowNamespace(Namespace):
-    # Without oneDNN, a batched `aᵀ b` takes twice as long as its products one by one.
-    max_pieces = 16
+    # Cutting rows into parts of 16 features takes longer than the products that it saves.
+    min_cut = 32
+    # Without oneDNN, a batched `aᵀ b` takes twice as long as its products one by one. The limit
+    # keeps the graph, and the time to trace it, from growing with the number of groups.
+    max_pieces = 32
 
     def __init__(self) -> None:
         super().__init__(_STANDARD)

@@ -19,8 +19,11 @@ class Namespace:
     tf32 = False
     """Whether `product` and `gram` round float32 operands to TensorFloat-32's ten bits."""
 
+    min_cut = 1
+    """The fewest features that are worth cutting out of each row for a product of their own."""
+
     max_pieces = 1
-    """Up to this many slabs of a feature map are multiplied one by one rather than as a stack."""
+    """Up to this many slabs of features are multiplied one by one rather than as a stack."""
 
     def __init__(self, module: Any, device: Any = None) -> None:
         self._module = module

@@ -35,6 +35,9 @@ class JaxNamespace(Namespace):
     def gram(self, a: Array, b: Array) -> Array:
         return jnp.einsum("...mi,...mj->...ij", a, b, precision=self._precision)
 
+    def gram_of_rows(self, a: Array, b: Array) -> Array:
+        return jnp.einsum("...is,...js->...ij", a, b, precision=self._precision)
+
     def chain(self, *matrices: Array) -> Array:
         return reduce(partial(jnp.matmul, precision="highest"), matrices)
 

@@ -54,6 +54,10 @@ class TorchNamespace(Namespace):
     def widen(self, x: Array) -> Array:
         return x if self._device.type == "mps" else x.double()
 
+    def split(self, x: Array, lengths: Sequence[int]) -> list[Array]:
+        # Products read parts of rows where they lie, but each would copy parts of planes anew.
+        return [part.contiguous() if x.ndim > 2 else part for part in x.split(lengths, dim=1)]
+
     def unstack(self, x: Array) -> tuple[Array, ...]:
         return tuple(torch.unbind(x))  # array-api-compat's own fails under vmap
 

@@ -69,17 +69,18 @@ def compilation(mode, seconds):
             *(duration(s) - duration(s) for s in case.training(names, mode).values()),
         ]
 
-    cases = [IMAGES[2], Case((256, 2048), 16), Case((64, 7, 7, 2048), 16), Case((256, 16384), 16)]
+    # 1,024 features make the largest graph: beyond that the groups travel as one stack.
+    cases = [Case((256, features), 16) for features in (256, 1024, 2048, 16384)]
     table("Seconds to trace and compile", ["shape, group size", *names], map(row, cases))
 
 
 def scaling(mode, seconds):
-    names = ["BN", *BASELINES]
+    names = ["BN", "itn", "zca"]
 
     def row(case):
         sizes = [case, case._replace(shape=(10 * case.shape[0], *case.shape[1:]))]
         steps = {(each, n): s for each in sizes for n, s in each.training(names, mode).items()}
-        times = medians(steps, seconds, rounds=5)
+        times = medians(steps, seconds, rounds=3)
         return [str(case), *(times[sizes[1], name] / times[case, name] for name in names)]
 
     cases = [*IMAGES[1:3], OTHERS[0]]

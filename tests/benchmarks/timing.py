@@ -8,11 +8,11 @@ import time
 import cpuinfo
 
 
-def medians(contenders, seconds, rounds=7):
+def medians(contenders, seconds, rounds=7, *, settle=True):
     """Each function's median time in seconds, over rounds that call all of them in turn.
 
-    Interleaving spreads the machine's drift evenly. Each turn is two calls, and the first is not
-    timed: it pays for the caches and the heap that the contender before it left behind.
+    Interleaving spreads the machine's drift evenly. To ``settle``, each turn starts with an untimed
+    call, which pays for the caches and the heap that the contender before it left behind.
     """
     for function in contenders.values():
         function()
@@ -20,7 +20,8 @@ def medians(contenders, seconds, rounds=7):
     end, done = time.perf_counter() + seconds, 0
     while done < rounds or time.perf_counter() < end:
         for name, function in contenders.items():
-            function()
+            if settle:
+                function()
             times[name].append(duration(function))
         done += 1
     return {name: statistics.median(each) for name, each in times.items()}

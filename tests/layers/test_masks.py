@@ -25,7 +25,7 @@ def assert_ignores_padding(rng, layer, mode, shape, mask_rank):
     def kept(array):
         return np.moveaxis(array, axis, -1)[mask].reshape(-1, features)
 
-    def loss(rows=kept(x), gamma=weights["gamma"]):
+    def loss(rows, gamma=weights["gamma"]):
         return np.sum(kept(dy) * oracle.whiten(rows, gamma=gamma, **arguments))
 
     arguments = {"method": layer.method, "group_size": layer.group_size}
@@ -33,7 +33,7 @@ def assert_ignores_padding(rng, layer, mode, shape, mask_rank):
     assert (np.moveaxis(step.y, axis, -1)[~mask] == weights["beta"]).all()
     assert not np.moveaxis(step.dx, axis, -1)[~mask].any()
     oracle.assert_gradient(kept(step.dx), loss, kept(x), 2e-4)
-    oracle.assert_gradient(step.d_weights[0], lambda w: loss(gamma=w), weights["gamma"], 1e-4)
+    oracle.assert_gradient(step.d_weights[0], lambda w: loss(kept(x), w), weights["gamma"], 1e-4)
     assert_close(step.d_weights[1], np.moveaxis(dy, axis, -1).reshape(-1, features).sum(0), 1e-5)
 
     # The statistics are those of the kept positions, and a wholly masked batch leaves them.

@@ -70,7 +70,7 @@ def test_every_combination(rng, method, estimate, recovery, mode):
     ("shape", "axis", "group_size", "recovery"),
     [
         ((300, 70), -1, 16, "scale_shift"),
-        ((200, 600), -1, 16, "scale_shift"),
+        ((100, 1100), -1, 16, "scale_shift"),
         ((90, 37), -1, 3, "scale_shift"),
         ((6, 9, 5), 1, 4, "coloring"),
         ((5, 6, 7, 40), -1, 16, "scale_shift"),

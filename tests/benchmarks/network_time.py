@@ -1,0 +1,45 @@
+"""Whole networks, with and without whitening."""
+
+import keras
+import numpy as np
+
+from bwkeras.layers import BatchWhitening
+from tests.benchmarks.contenders import engine
+from tests.benchmarks.timing import medians, table
+
+
+def resnet50(placement):
+    """B whitens the stem and the pooled features; C also each bottleneck's second convolution."""
+    replaced = {None: (), "B": ("conv1_bn",), "C": ("conv1_bn", "_2_bn")}[placement]
+
+    def clone(layer):
+        if layer.name.endswith(replaced):
+            return BatchWhitening(name=layer.name)
+        return type(layer).from_config(layer.get_config())
+
+    stock = keras.applications.ResNet50(False, None, input_shape=(224, 224, 3), pooling="avg")
+    body = keras.models.clone_model(stock, clone_function=clone)
+    pooled = BatchWhitening()(body.output) if placement else body.output
+    model = keras.Model(body.input, keras.layers.Dense(1000)(pooled))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return model, loss
+
+
+def resnet(mode, seconds):
+    batch = 128 if engine.GPU else 8
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((batch, 224, 224, 3), np.float32), rng.integers(1000, size=batch)
+
+    def step(placement):
+        model, loss = resnet50(placement)
+        model.compile(keras.optimizers.SGD(1e-3, 0.9), loss, jit_compile=mode in ("xla", "jax"))
+        return lambda: model.train_on_batch(x, y)
+
+    steps = {"BN": step(None), "B": step("B"), "C": step("C")}
+    steps["BN again"] = steps["BN"]  # shows what the noise alone amounts to
+    times = medians(steps, seconds, rounds=11, settle=False)
+    rows = [[name, 1e3 * time, f"{time / times['BN'] - 1:+.1%}"] for name, time in times.items()]
+    table(f"A ResNet-50 training step, batch {batch}", ["placement", "ms", "over BN"], rows)
+
+
+SUITES = {"resnet": resnet}
