@@ -88,9 +88,9 @@ class Algorithm:
         """Whiten by given statistics."""
         samples, products = self.samples, self.products
         mask = None if mask is None else samples.flatten_mask(mask)
-        centered = samples.keep(samples.flatten(x) - samples.spread(mean), mask)
+        centered = products.subtract(products.arrange(samples.flatten(x)), mean, mask)
         folded = _folding.fold(self.xp, self.groups, products.slabs, whitening, weight)
-        return self._affine(products.arrange(centered), folded, bias)
+        return self._affine(centered, folded, bias)
 
     def prepare(
         self,

@@ -35,6 +35,11 @@ class Groups:
         flat = xp.reshape(stacked, (*stacked.shape[:-2], self.count * self.size))
         return flat[..., : self.features] if self.features % self.size else flat
 
+    def apply(self, xp: Namespace, matrices: Array, rows: Array) -> Array:
+        """``G x`` for each of a few rows x, by its groups' matrices."""
+        stacked = xp.permute_dims(self.stack(xp, rows), (1, 2, 0))
+        return self.unstack(xp, xp.permute_dims(xp.chain(matrices, stacked), (2, 0, 1)))
+
     def unpad(self, matrices: Array) -> tuple[Array, ...]:
         """The full groups, then any smaller last group as a stack of its own.
 

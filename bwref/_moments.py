@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bwref._groups import Groups
-from bwref._namespaces import Array
+from bwref._namespaces import Array, namespace_of
 from bwref._products import Operand, Products
 from bwref._samples import Samples
 
@@ -25,6 +25,25 @@ class Moments(NamedTuple):
     count: Array
     mean: Array
     covariance: Array
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both batches together, by the stable update of Chan, Golub and LeVeque."""
+        xp = namespace_of(self.mean)
+        if tuple(other.covariance.shape) != tuple(self.covariance.shape) or (
+            other.mean.shape != self.mean.shape
+        ):
+            raise ValueError(
+                "Only moments of the same features and groups can be merged. Received: means of "
+                f"shapes {tuple(self.mean.shape)} and {tuple(other.mean.shape)}, covariances of "
+                f"shapes {tuple(self.covariance.shape)} and {tuple(other.covariance.shape)}"
+            )
+        count = self.count + other.count
+        share = other.count / xp.where(count > 0, count, 1.0)
+        change = other.mean - self.mean
+        apart = Groups(change.shape[0], self.covariance.shape[-1]).stack(xp, change)
+        own = self.covariance + share * apart[:, :, None] * apart[:, None, :]
+        covariance = (1 - share) * own + share * other.covariance
+        return Moments(count, self.mean + share * change, covariance)
 
 
 def divisor(samples: Samples, count: Array) -> Array:
@@ -55,10 +74,10 @@ def measure(
         total = samples.total(samples.keep(xp.constant(x), mask))
         count, total = pool(count, total) if pool else (count, total)
         pivot = total / divisor(samples, count)
-    centered = samples.keep(x - samples.spread(pivot), mask)
-    offset = average(samples.total(centered))
-    centered -= samples.spread(offset)
+    # Centring after the cut lets a framework overwrite each piece while it is in the cache.
+    centered = products.subtract(products.arrange(x), pivot, mask)
+    offset = average(products.total(centered))
+    centered = products.subtract(centered, offset, mask, in_place=True)
 
-    operand = products.arrange(samples.keep(centered, mask))
-    scatter = groups.from_block_diagonal(xp, products.outer(operand, operand), products.slabs)
-    return Moments(count, pivot + offset, average(scatter)), operand
+    scatter = groups.from_block_diagonal(xp, products.outer(centered, centered), products.slabs)
+    return Moments(count, pivot + offset, average(scatter)), centered

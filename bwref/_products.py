@@ -1,13 +1,15 @@
-"""The products that touch the activations, and the layouts that make them fast.
+"""The products that touch the activations, and the choice of a layout that makes them fast.
 
 Features are cut into slabs, each a whole number of groups, and each slab has one dense matrix.
 """
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from bwref._groups import Groups
-from bwref._namespaces import Array, Namespace
+from bwref._namespaces import Array
+from bwref._pieces import Diagonal, Piece, Planes
 from bwref._samples import Samples
 
 Operand = tuple[Array, ...]
@@ -15,86 +17,6 @@ Operand = tuple[Array, ...]
 
 _MIN_SLAB = 16
 """Products narrower than this cost as much as one this wide, so small groups share a slab."""
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """``count`` adjacent slabs of ``width`` features that are multiplied in one call.
-
-    Their matrices are a stack, except that a lone slab's may come without the stack's axis.
-    """
-
-    xp: Namespace
-    samples: Samples
-    count: int
-    width: int
-
-    def arrange(self, flat: Array) -> Array:
-        """This piece's columns of the flat view -> (count, m, width), or (m, width) if alone."""
-        xp, samples = self.xp, self.samples
-        if not samples.features_last:
-            flat = xp.permute_dims(flat, (0, 2, 1))
-        if self.count == 1:
-            return xp.reshape(flat, (samples.count, self.width))
-        return xp.permute_dims(xp.reshape(flat, (samples.count, self.count, self.width)), (1, 0, 2))
-
-    def flatten(self, arranged: Array) -> Array:
-        xp, samples, columns = self.xp, self.samples, self.count * self.width
-        if self.count > 1:
-            arranged = xp.permute_dims(arranged, (1, 0, 2))
-        if samples.features_last:
-            return xp.reshape(arranged, (samples.count, columns))
-        rows = xp.reshape(arranged, (samples.leading, samples.trailing, columns))
-        return xp.permute_dims(rows, (0, 2, 1))
-
-    def outer(self, a: Array, b: Array) -> Array:
-        return self.xp.gram(a, b)
-
-    def apply(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        return self.xp.affine(terms, bias if bias is None or self.count == 1 else bias[:, None, :])
-
-
-class _Planes(_Piece):
-    """Channels-first maps, multiplied example by example as they lie: (n, count, width, s)."""
-
-    def arrange(self, flat: Array) -> Array:
-        samples = self.samples
-        return self.xp.reshape(flat, (samples.leading, self.count, self.width, samples.trailing))
-
-    def flatten(self, arranged: Array) -> Array:
-        samples, columns = self.samples, self.count * self.width
-        return self.xp.reshape(arranged, (samples.leading, columns, samples.trailing))
-
-    def outer(self, a: Array, b: Array) -> Array:
-        xp = self.xp
-        return xp.sum(xp.gram_of_rows(a, b), axis=(0, 1) if self.count == 1 else 0)
-
-    def apply(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        terms = [(self.xp.matrix_transpose(matrices), x) for x, matrices in terms]
-        return self.xp.affine(terms, None if bias is None else bias[..., None])
-
-
-class _Diagonal(_Piece):
-    """Slabs of one feature, whose products are elementwise."""
-
-    def arrange(self, flat: Array) -> Array:
-        return flat
-
-    def flatten(self, arranged: Array) -> Array:
-        return arranged
-
-    def outer(self, a: Array, b: Array) -> Array:
-        shape = (1, 1) if self.count == 1 else (self.count, 1, 1)
-        return self.xp.reshape(self.samples.total(a * b), shape)
-
-    def apply(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        def spread(stack: Array) -> Array:
-            return self.samples.spread(self.xp.reshape(stack, (self.count,)))
-
-        total, *others = (x * spread(matrices) for x, matrices in terms)
-        for other in others:
-            total += other
-        return total if bias is None else total + spread(bias)
 
 
 class Products:
@@ -108,7 +30,7 @@ class Products:
         kind, self.slabs = _layout(samples, groups.features if dense else groups.size)
         width = self.slabs.size
         full, last = divmod(groups.features, width)
-        counts = [1] * full if kind is _Piece and full <= xp.max_pieces else [full]
+        counts = [1] * full if kind is Piece and full <= xp.max_pieces else [full]
         self._pieces = [kind(xp, samples, count, width) for count in counts]
         if last:
             self._pieces.append(kind(xp, samples, 1, last))
@@ -119,15 +41,26 @@ class Products:
         parts = self.xp.split(flat, lengths) if len(lengths) > 1 else [flat]
         return tuple(piece.arrange(part) for piece, part in zip(self._pieces, parts, strict=True))
 
+    def total(self, operand: Operand) -> Array:
+        """Each feature's sum over the samples."""
+        parts = [piece.total(part) for piece, part in zip(self._pieces, operand, strict=True)]
+        return self.slabs.unstack(self.xp, self._gather(parts))
+
+    def subtract(
+        self, operand: Operand, vector: Array, mask: Array | None, *, in_place: bool = False
+    ) -> Operand:
+        """``x − vector``, or zero where the flat ``mask`` is false."""
+        xp, shares, results = self.xp, self._deal(self.slabs.stack(self.xp, vector)), []
+        if mask is not None:
+            mask = replace(self._pieces[0], count=1, width=1).arrange(mask)
+        for piece, part, share in zip(self._pieces, operand, shares, strict=True):
+            part = (operator.isub if in_place else operator.sub)(part, piece.spread(share))
+            results.append(part if mask is None else xp.where(mask, part, 0.0))
+        return tuple(results)
+
     def outer(self, a: Operand, b: Operand) -> Array:
         """Each slab's ``aᵀ b``."""
-        xp, width = self.xp, self.slabs.size
-        parts = [piece.outer(*pair) for piece, *pair in zip(self._pieces, a, b, strict=True)]
-        if self.slabs.features % width:
-            parts[-1] = xp.pad_to(parts[-1], (width, width))
-        if self._all_alone:
-            return xp.stack(parts)
-        return parts[0] if len(parts) == 1 else xp.concat([parts[0], parts[1][None, ...]], axis=0)
+        return self._gather([p.outer(*pair) for p, *pair in zip(self._pieces, a, b, strict=True)])
 
     def apply(self, terms: Sequence[tuple[Operand, Array]], bias: Array | None) -> Array:
         """The flat view of ``Σ x A + bias``, over the pairs (x, A) in ``terms``."""
@@ -151,17 +84,27 @@ class Products:
             shares[-1] = shares[-1][(slice(last),) * (len(stack.shape) - 1)]
         return shares
 
+    def _gather(self, shares: list[Array]) -> Array:
+        """Undo `_deal`."""
+        xp, width = self.xp, self.slabs.size
+        if self.slabs.features % width:
+            shares[-1] = xp.pad_to(shares[-1], (width,) * len(shares[-1].shape))
+        if self._all_alone:
+            return xp.stack(shares)
+        full, *last = shares
+        return xp.concat([full, last[0][None, ...]], axis=0) if last else full
 
-def _layout(samples: Samples, size: int) -> tuple[type[_Piece], Groups]:
+
+def _layout(samples: Samples, size: int) -> tuple[type[Piece], Groups]:
     """The kind of piece and the slabs for groups of ``size``."""
 
     def slabs(least: int) -> Groups:
         return Groups(samples.features, min(samples.features, size * -(-least // size)))
 
     if size == 1:
-        return _Diagonal, slabs(1)
+        return Diagonal, slabs(1)
     # Planes need no copy. But each example gets a product of its own, which must not outgrow it.
     narrow = slabs(_MIN_SLAB)
     if isinstance(samples.trailing, int) and samples.trailing >= narrow.size > 1:
-        return _Planes, narrow
-    return _Piece, slabs(max(_MIN_SLAB, samples.xp.min_cut))
+        return Planes, narrow
+    return Piece, slabs(max(_MIN_SLAB, samples.xp.min_cut))

@@ -46,7 +46,7 @@ class Samples:
 
     def total(self, flat: Array) -> Array:
         """Each feature's sum over the samples."""
-        return self.xp.sum(flat, axis=0 if self.features_last else (0, 2))
+        return self.xp.sum_rows(flat) if self.features_last else self.xp.sum(flat, axis=(0, 2))
 
     def spread(self, vector: Array) -> Array:
         """One value per feature, shaped to broadcast with the view."""

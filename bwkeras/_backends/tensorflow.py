@@ -45,8 +45,8 @@ class TensorFlowNamespace(Namespace):
 
     def __init__(self) -> None:
         super().__init__(_STANDARD)
-        on_gpu = bool(tf.config.get_visible_devices("GPU"))
-        self.tf32 = on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
+        self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
+        self.tf32 = self._on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         if x.shape.is_fully_defined():
@@ -79,6 +79,12 @@ class TensorFlowNamespace(Namespace):
 
     def widen(self, x: Array) -> Array:
         return self.cast(x, tf.float64)
+
+    def sum_rows(self, x: Array) -> Array:
+        # This op is the same sum. It is a third faster on a CPU, but not deterministic on a GPU.
+        if len(x.shape) == 2 and not self._on_gpu:
+            return tf.raw_ops.BiasAddGrad(out_backprop=x)
+        return super().sum_rows(x)
 
     def gram(self, a: Array, b: Array) -> Array:
         return tf.matmul(a, b, transpose_a=True)

@@ -61,6 +61,10 @@ class Namespace:
             start += length
         return parts
 
+    def rows(self, x: Array, indices: Any) -> Array:
+        """The entries of the first axis at NumPy ``indices``."""
+        return self.take(x, self._module.asarray(indices, device=self._device), axis=0)
+
     def first_row(self, x: Array) -> Array:
         """The features of the first sample of (m, d) or (n, d, s); zeros if there is none."""
         if 0 in x.shape:
@@ -84,6 +88,9 @@ class Namespace:
         return not array_api_compat.is_lazy_array(x)
 
     # Products with the activations, which may use the device's reduced precision
+
+    def sum_rows(self, x: Array) -> Array:
+        return self.sum(x, axis=-2)
 
     def product(self, a: Array, b: Array) -> Array:
         return self.matmul(a, b)
