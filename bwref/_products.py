@@ -107,4 +107,5 @@ def _layout(samples: Samples, size: int) -> tuple[type[Piece], Groups]:
     narrow = slabs(_MIN_SLAB)
     if isinstance(samples.trailing, int) and samples.trailing >= narrow.size > 1:
         return Planes, narrow
-    return Piece, slabs(max(_MIN_SLAB, samples.xp.min_cut))
+    wide = slabs(max(_MIN_SLAB, samples.xp.min_cut))
+    return Piece, wide if wide.features // wide.size <= samples.xp.max_pieces else narrow

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from bwkeras._backends.replicas import Replicas
 from bwref._namespaces import Array, Namespace
@@ -45,6 +46,8 @@ class TensorFlowNamespace(Namespace):
 
     def __init__(self) -> None:
         super().__init__(_STANDARD)
+        if tf.inside_function() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+            self.max_pieces = 8  # XLA takes ten times as long to compile each.
         self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
         self.tf32 = self._on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
 

@@ -12,6 +12,10 @@ from bwref._namespaces.base import Array, Namespace
 
 
 class JaxNamespace(Namespace):
+    # XLA runs separate products faster than a batched one, but takes long to compile each.
+    min_cut = 32
+    max_pieces = 8
+
     def __init__(self) -> None:
         # With no device given, constants follow the arrays that they meet.
         super().__init__(jnp)

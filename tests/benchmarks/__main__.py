@@ -20,6 +20,7 @@ MODULES = {
     "inference": "layer_time",
     "compile": "layer_time",
     "scaling": "layer_time",
+    "profile": "layer_time",
     "memory": "layer_memory",
     "resnet": "network_time",
 }

@@ -4,6 +4,9 @@ from functools import partial
 
 import keras
 
+from bwkeras._backends import backend
+from bwref._algorithm import Algorithm
+from bwref._settings import Settings
 from tests.benchmarks.contenders import HELD_OUT, IMAGES, OTHERS, Case, engine
 from tests.benchmarks.timing import duration, geometric_mean, medians, table
 
@@ -13,12 +16,19 @@ _SQUARE = 1024
 """The side of the product that measures the machine's matrix rate."""
 
 
+def _square(mode):
+    square = Case((_SQUARE, _SQUARE), None).tensor(0)
+    return engine.compiled(keras.ops.matmul, mode, square, square + 1)
+
+
+def _floor(case, square_time):
+    return square_time * case.operations / (2 * _SQUARE**3)
+
+
 def _training_row(case, mode, seconds):
     contenders = case.training(["BN", *METHODS, *(f"plain {m}" for m in BASELINES)], mode)
-    square = Case((_SQUARE, _SQUARE), None).tensor(0)
-    contenders["square"] = engine.compiled(keras.ops.matmul, mode, square, square + 1)
-    times = medians(contenders, seconds)
-    floor = times["square"] * case.operations / (2 * _SQUARE**3)
+    times = medians({**contenders, "square": _square(mode)}, seconds)
+    floor = _floor(case, times["square"])
     return [
         str(case),
         1e3 * times["BN"],
@@ -69,7 +79,7 @@ def compilation(mode, seconds):
             *(duration(s) - duration(s) for s in case.training(names, mode).values()),
         ]
 
-    # 1,024 features make the largest graph: beyond that the groups travel as one stack.
+    # The largest graphs are at 256 features under XLA, and otherwise at 1,024.
     cases = [Case((256, features), 16) for features in (256, 1024, 2048, 16384)]
     table("Seconds to trace and compile", ["shape, group size", *names], map(row, cases))
 
@@ -87,6 +97,27 @@ def scaling(mode, seconds):
     table("Time for ten times the rows", ["shape, group size", *names], map(row, cases))
 
 
+def profile(mode, seconds):
+    """The five products alone, as the framework runs them on operands that are already cut."""
+
+    def row(case):
+        x, dy = (keras.ops.reshape(case.tensor(i), (-1, case.shape[-1])) for i in (0, 1))
+        xp = backend.namespace(x)
+        products = Algorithm(xp, Settings("itn", group_size=case.group_size), x).products
+        a, b = products.arrange(x), products.arrange(dy)
+        matrix = Case((products.slabs.size,) * 2, None).tensor(0)
+        steps = case.training(["BN", "itn"], mode)
+        steps["aᵀb"] = engine.compiled(products.outer, mode, a, b)
+        steps["x A"] = engine.compiled(lambda a: [xp.product(p, matrix) for p in a], mode, a)
+        times = medians({**steps, "square": _square(mode)}, seconds)
+        parts = [2 * times["aᵀb"], 3 * times["x A"]]
+        shares = [_floor(case, times["square"]), *parts, times["itn"] - sum(parts), times["itn"]]
+        return [str(case), *(share / times["BN"] for share in shares)]
+
+    header = ["shape, group size", "the floor", "two aᵀb", "three x A", "the rest", "itn"]
+    table("Parts of a training step ÷ BN", header, map(row, IMAGES))
+
+
 SUITES = {
     "images": partial(training, "image shapes", IMAGES),
     "others": partial(training, "other shapes", OTHERS),
@@ -94,4 +125,5 @@ SUITES = {
     "inference": inference,
     "compile": compilation,
     "scaling": scaling,
+    "profile": profile,
 }
