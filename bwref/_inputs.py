@@ -1,11 +1,16 @@
 """Users' arrays on their way into the kernels and back."""
 
+import math
+import numbers
 from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 
 from bwref._namespaces import Array, Namespace, namespace_of
+
+_CHUNK = 2**22
+"""Entries checked at a time, so that checking a large array needs little memory."""
 
 
 class Input(NamedTuple):
@@ -32,9 +37,13 @@ class Input(NamedTuple):
         return self.xp.cast(other, self.array.dtype)
 
 
+def as_array(value: Any) -> Array:
+    return value if array_api_compat.is_array_api_obj(value) else np.asarray(value)
+
+
 def read(name: str, value: Any) -> Input:
     """Lists become NumPy arrays, and integers their library's default floating point."""
-    x = value if array_api_compat.is_array_api_obj(value) else np.asarray(value)
+    x = as_array(value)
     xp = namespace_of(x)
     if xp.isdtype(x.dtype, ("integral", "bool")):
         x = xp.astype(x, xp.asarray(0.0).dtype)
@@ -45,3 +54,33 @@ def read(name: str, value: Any) -> Input:
         )
     working = xp.float32 if xp.finfo(x.dtype).bits < 32 else x.dtype
     return Input(xp, xp.cast(x, working), x.dtype)
+
+
+def read_together(**values: Any) -> tuple[Namespace, list[Array]]:
+    """Finite numbers, lists and arrays, all in the library and dtype of the first real array."""
+    inputs = {name: read(name, value) for name, value in values.items()}
+
+    def precedence(name: str) -> tuple[bool, bool]:
+        is_plain = isinstance(values[name], numbers.Real | list | tuple)
+        return array_api_compat.is_numpy_array(inputs[name].array), is_plain
+
+    lead = inputs[min(values, key=precedence)]
+    arrays = [lead.companion(name, x.array, tuple(x.array.shape)) for name, x in inputs.items()]
+    for name, array in zip(values, arrays, strict=True):
+        require_finite(name, array)
+    return lead.xp, arrays
+
+
+def require_finite(name: str, x: Array) -> None:
+    """Refuse NaN and infinity, wherever the values can be read."""
+    xp = namespace_of(x)
+    if not xp.is_concrete(x):
+        return
+    x = x if x.ndim else x[None]
+    step = max(1, _CHUNK // max(1, math.prod(x.shape[1:])))
+    for start in range(0, x.shape[0], step):
+        finite = xp.isfinite(read(name, x[start : min(start + step, x.shape[0]), ...]).array)
+        if not bool(xp.all(finite)):
+            row = start + int(xp.nonzero(~finite)[0][0])
+            where = f", first in {name}[{row}]" if x.shape[0] > 1 else ""
+            raise ValueError(f"`{name}` must be finite, but holds NaN or infinity{where}")

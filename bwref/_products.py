@@ -3,7 +3,6 @@
 Features are cut into slabs, each a whole number of groups, and each slab has one dense matrix.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -54,7 +53,10 @@ class Products:
         if mask is not None:
             mask = replace(self._pieces[0], count=1, width=1).arrange(mask)
         for piece, part, share in zip(self._pieces, operand, shares, strict=True):
-            part = (operator.isub if in_place else operator.sub)(part, piece.spread(share))
+            if in_place:
+                part -= piece.spread(share)
+            else:
+                part = part - piece.spread(share)
             results.append(part if mask is None else xp.where(mask, part, 0.0))
         return tuple(results)
 

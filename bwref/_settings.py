@@ -38,6 +38,15 @@ def check_number(name: str, value: Any, allowed: str, most: float = math.inf) ->
     return float(value)
 
 
+def check_count(name: str, value: Any, least: int, most: tuple[int, str] | None = None) -> int:
+    """An integer from ``least`` up to ``most``, which is a bound and the words for it."""
+    if not (is_integer(value) and value >= least):
+        raise refuse(name, value, f"an integer, {least} or more")
+    if most and value > most[0]:
+        raise refuse(name, value, f"at most {most[1]}")
+    return int(value)
+
+
 def check_axis(axis: Any, shape: Sequence[Any]) -> int:
     """The number of features, which must be known, along ``axis`` of ``shape``."""
     shape = tuple(shape)

@@ -23,6 +23,7 @@ MODULES = {
     "profile": "layer_time",
     "memory": "layer_memory",
     "resnet": "network_time",
+    "snd": "snd_cost",
 }
 
 
