@@ -7,6 +7,7 @@ from bwkeras import _startup
 
 _startup.import_keras()
 
-from bwkeras import layers  # noqa: E402
+from bwkeras import callbacks, layers  # noqa: E402
+from bwkeras._diagnosis import Report, diagnose  # noqa: E402
 
-__all__ = ["layers"]
+__all__ = ["Report", "callbacks", "diagnose", "layers"]

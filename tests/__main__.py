@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-KERAS_TESTS = ["tests/layers", "tests/experiments/test_training.py", "bwkeras"]
+KERAS_TESTS = ["tests/layers", "tests/analysis", "tests/experiments/test_training.py", "bwkeras"]
 RUNS = {"tensorflow": [], "jax": KERAS_TESTS, "torch": KERAS_TESTS}
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from typing import NoReturn
 from bwkeras.experiments.errors import UserError
 
 # Each module has a docstring, `add_arguments(parser)` and `run(arguments)`.
-_COMMANDS = {"train": "bwkeras.experiments.train_command"}
+_COMMANDS = {
+    name: f"bwkeras.experiments.{name}_command" for name in ("train", "diagnose", "reproduce")
+}
 
 # The `experiments` extra, by import name.
 _OPTIONAL_PACKAGES = {

@@ -6,20 +6,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from bwkeras.experiments.results import Comparison
-
-# Okabe and Ito's palette, which colour-blind readers can tell apart. Seven colours against
-# five markers repeat only after 35 curves.
-_COLORS = ("#000000", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
-_MARKERS = "os^Dv"
+from bwkeras.experiments.style import COLORS, MARKERS, panels
 
 
 def curves(comparison: Comparison) -> Figure:
     """Draw training error and test accuracy by epoch, one line a norm."""
-    figure = Figure(figsize=(10, 4), dpi=130, layout="constrained")
-    error_axes, accuracy_axes = figure.subplots(1, 2, sharex=True)
+    figure, (error_axes, accuracy_axes) = panels(2, sharex=True)
     settings = comparison.settings
     for (norm, history), color, marker in zip(
-        comparison.histories.items(), cycle(_COLORS), cycle(_MARKERS)
+        comparison.histories.items(), cycle(COLORS), cycle(MARKERS)
     ):
         label = norm.name.upper().replace("ITN", "ItN")
         if history.diverged_in_epoch is not None:
@@ -47,8 +42,6 @@ def curves(comparison: Comparison) -> Figure:
         )
         axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
-        axes.grid(alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
     error_axes.set_ylim(bottom=0)
     error_axes.legend(frameon=False)
     figure.suptitle(

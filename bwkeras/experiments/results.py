@@ -16,6 +16,17 @@ from bwkeras.experiments.training import History, Settings
 FORMAT_VERSION = 1
 
 
+def versions() -> dict[str, str]:
+    """Return the versions of what a result depends on."""
+    # By module, since a backend's distribution has many names (tensorflow-cpu, ...).
+    modules = ("keras", keras.backend.backend(), "numpy")
+    return {
+        "python": platform.python_version(),
+        "batch-whitening": version("batch-whitening"),
+        **{name: import_module(name).__version__ for name in modules},
+    }
+
+
 def model_file(norm: Norm) -> str:
     """Return the name of the file that holds the model trained with `norm`."""
     return f"{norm.name}.keras"
@@ -32,7 +43,6 @@ class Comparison:
 
     def to_json(self) -> str:
         """Return the text of `results.json`."""
-        backend = keras.backend.backend()
         document = {
             "format_version": FORMAT_VERSION,
             "complete": len(self.histories) == len(self.norms),
@@ -41,7 +51,7 @@ class Comparison:
                 "norms": [norm.name for norm in self.norms],
                 **asdict(self.settings),
                 "momentum": MOMENTUM,
-                "backend": backend,
+                "backend": keras.backend.backend(),
             },
             "data": {
                 "source": self.data.source,
@@ -50,12 +60,7 @@ class Comparison:
                 "input_shape": self.data.input_shape,
                 "classes": self.data.classes,
             },
-            "versions": {
-                "python": platform.python_version(),
-                "batch-whitening": version("batch-whitening"),
-                # By module, since a backend's distribution has many names (tensorflow-cpu, ...).
-                **{name: import_module(name).__version__ for name in ("keras", backend, "numpy")},
-            },
+            "versions": versions(),
             "runs": [_run(norm, history) for norm, history in self.histories.items()],
         }
         return json.dumps(document, indent=2, allow_nan=False) + "\n"

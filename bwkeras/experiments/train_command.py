@@ -4,10 +4,9 @@ import argparse
 import math
 import textwrap
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
-from bwkeras.experiments import datasets, output, plot, training
+from bwkeras.experiments import datasets, flags, output, plot, training
 from bwkeras.experiments.errors import UserError
 from bwkeras.experiments.norms import Norm
 from bwkeras.experiments.results import Comparison, model_file
@@ -37,42 +36,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--epochs",
-        type=_integer(1),
+        type=flags.integer(1),
         metavar="N",
         help=f"(default: {training.DEFAULT_EPOCHS}, or enough for 100 steps)",
     )
     parser.add_argument(
         "--batch-size",
-        type=_integer(2),
+        type=flags.integer(2),
         metavar="N",
         help=f"(default: {training.PAPER_BATCH_SIZE}, or less on a small data set)",
     )
     parser.add_argument(
         "--learning-rate", type=_rate, default=1.0, metavar="RATE", help="of plain SGD (default: 1)"
     )
-    parser.add_argument(
-        "--seed",
-        type=_integer(0),
-        default=0,
-        metavar="N",
-        help="fixes the initial weights, the batches and any split (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--image-size",
-        type=_integer(1),
-        metavar="N",
-        help="resize a folder's images to N x N (default: their commonest size, shrunk to fit "
-        f"{datasets.DEFAULT_IMAGE_SIDE} x {datasets.DEFAULT_IMAGE_SIDE})",
-    )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="FOLDER",
-        help=f"for {_RESULTS}, {_CURVES} and the models (default: a new folder under runs/)",
-    )
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace the files of an earlier run in --out"
-    )
+    flags.add_image_size(parser)
+    flags.add_seed(parser, "the initial weights, the batches and any split")
+    flags.add_output(parser, f"{_RESULTS}, {_CURVES} and the models")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -164,15 +143,6 @@ def _norm(text: str) -> Norm:
         return Norm.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _integer(minimum: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}, received {text}")
-        return int(text)
-
-    return integer
 
 
 def _rate(text: str) -> float:

@@ -1,5 +1,6 @@
 """Keras layers."""
 
 from bwkeras.layers._batch_whitening import BatchWhitening
+from bwkeras.layers._uout import Uout
 
-__all__ = ["BatchWhitening"]
+__all__ = ["BatchWhitening", "Uout"]

@@ -1,0 +1,103 @@
+"""The result of a diagnosis, and the forms that it is shown and saved in."""
+
+import base64
+import io
+import json
+from dataclasses import asdict, dataclass
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bwkeras._diagnosis import advice, tables
+from bwkeras._diagnosis.findings import LayerReport
+from bwref._settings import refuse
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+h1, p { overflow-wrap: anywhere }
+img { max-width: 100% }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: 0.2rem 0.8rem; text-align: right; border-bottom: 1px solid #ddd }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+"""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `diagnose` found. It prints as tables, and shows as them in a notebook.
+
+    Attributes:
+        model: The model's name.
+        batch_size: As given to `diagnose`.
+        num_batches: How many batches were run.
+        layers: One entry for each call of a norm layer, in the order of the calls.
+        notes: What was left out, and why.
+    """
+
+    model: str
+    batch_size: int
+    num_batches: int
+    layers: tuple[LayerReport, ...]
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        sections = map(tables.as_text, tables.sections(self.layers, self.notes))
+        return "\n\n".join([self._title, *sections])
+
+    def _repr_html_(self) -> str:
+        return f"<p><b>{escape(self._title)}</b></p>\n{self._html_tables}"
+
+    def plot(self) -> "Figure":
+        """Each layer's conditioning, variance shift and noise, as a matplotlib figure."""
+        try:
+            from bwkeras._diagnosis.plot import draw
+        except ModuleNotFoundError as error:
+            raise ImportError("Plots need matplotlib: run `pip install matplotlib`") from error
+        return draw(self.layers)
+
+    def to_json(self) -> str:
+        """Every number of the report, as strict JSON."""
+        document = {"format_version": FORMAT_VERSION, "rule": advice.RULE, **asdict(self)}
+        return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+    def to_html(self) -> str:
+        """One page with the plot and the tables, which loads nothing and runs no script."""
+        image, title = base64.b64encode(self._png()).decode(), escape(self._title)
+        return (
+            '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+            f"<title>{title}</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>\n"
+            f'<img alt="The tables below, plotted by layer" src="data:image/png;base64,{image}">\n'
+            f"{self._html_tables}</html>\n"
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a ``.json``, ``.html`` or ``.png`` file, as the suffix says."""
+        writers = {
+            ".json": lambda: self.to_json().encode(),
+            ".html": lambda: self.to_html().encode(),
+            ".png": self._png,
+        }
+        suffix = Path(path).suffix.lower()
+        if suffix not in writers:
+            raise refuse("path", str(path), "a name that ends in .json, .html or .png")
+        Path(path).write_bytes(writers[suffix]())
+
+    @property
+    def _title(self) -> str:
+        return f"Diagnosis of {self.model} at batch size {self.batch_size}"
+
+    @property
+    def _html_tables(self) -> str:
+        return "".join(map(tables.as_html, tables.sections(self.layers, self.notes)))
+
+    def _png(self) -> bytes:
+        buffer = io.BytesIO()
+        self.plot().savefig(buffer, format="png")
+        return buffer.getvalue()
