@@ -26,7 +26,9 @@ def take(inputs: Any, rows: Any) -> Any:
 
 def examples(model: keras.Model, data: Any, wanted: int) -> Any:
     """A nest of NumPy arrays: all of ``data`` if it is arrays, or else the start of its stream."""
-    if _is_arrays(data):
+    arity = _arity(model)
+    # A list is the model's inputs if it has one array for each, and otherwise batches.
+    if _is_arrays(data) and not (isinstance(data, list) and arity not in (0, len(data))):
         return _inputs(model, data)
     held, total, size = [], 0, 0
     for batch in _batches(data):
@@ -43,6 +45,11 @@ def examples(model: keras.Model, data: Any, wanted: int) -> Any:
         raise ValueError(f"The batches of `data` must be padded to one shape: {error}") from error
 
 
+def _arity(model: keras.Model) -> int:
+    """The number of the model's inputs, or 0 if it is subclassed and so does not say."""
+    return len(getattr(model, "inputs", None) or [])
+
+
 def _is_arrays(data: Any) -> bool:
     if isinstance(data, dict | list | tuple):
         return all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(data))
@@ -50,7 +57,8 @@ def _is_arrays(data: Any) -> bool:
 
 
 def _batches(data: Any) -> Iterator[Any]:
-    if isinstance(data, str | bytes | dict | list | tuple) or not hasattr(data, "__iter__"):
+    plain = isinstance(data, str | bytes | dict | list | tuple) and not _is_arrays(data)
+    if plain or not hasattr(data, "__iter__"):
         raise TypeError(
             "`data` must be an array, a list or dict of arrays, or an iterable of batches such as "
             f"a tf.data.Dataset or a PyDataset. Received: {type(data).__name__}"
@@ -60,7 +68,7 @@ def _batches(data: Any) -> Iterator[Any]:
 
 def _inputs(model: keras.Model, element: Any) -> Any:
     """Drop labels and sample weights, unless the model has an input for each array."""
-    arity = len(getattr(model, "inputs", None) or [])
+    arity = _arity(model)
     # A DataLoader gives (x, y) as a list.
     labelled = isinstance(element, tuple) or (isinstance(element, list) and arity > 0)
     if labelled and len(keras.tree.flatten(element)) != arity:

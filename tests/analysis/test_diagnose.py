@@ -151,6 +151,7 @@ def test_every_form_of_data_gives_the_same_report(x):
     model, labels = calibrated(x, BatchNormalization()), np.zeros(len(x))
     stream = tf.data.Dataset.from_tensor_slices((x, labels)).batch(100)
     forms = [(x, labels), [x], keras.ops.convert_to_tensor(x), Batches(x), stream, endless()]
+    forms += [np.split(x, 4), [(part, labels[:512]) for part in np.split(x, 4)]]
     expected = quick(model, x, 512)
     assert [quick(model, data, 512) for data in forms] == [expected] * len(forms)
 

@@ -59,7 +59,7 @@ def draw(numbers: Json) -> Figure:
         ]
         for points, style in layers:
             axes.scatter(*np.transpose(points), **style)
-        axes.set(title=f"{label}: SND {numbers['snd'][label]:.2f}", xlabel=across, aspect="equal")
+        axes.set(title=f"{label}: SND {numbers['snd'][label]:.2f}", xlabel=across)
     row[0].set_ylabel(up)
     handles, _ = row[0].get_legend_handles_labels()
     figure.legend(handles=handles, frameon=False, ncols=3, loc="outside lower center")

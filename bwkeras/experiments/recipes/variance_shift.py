@@ -11,7 +11,7 @@ from bwkeras.experiments.recipes.base import Claim, Json, Recipe
 from bwkeras.experiments.style import COLORS, panels
 
 _AGREEMENT = 0.03
-"""How far, relatively, a simulation may be from its formula: about five standard errors."""
+"""How far, relatively, a simulation may be from its formula: four standard errors at worst."""
 
 _PANELS = {
     "direct": ("Dropout, norm", "Keep probability"),
