@@ -6,6 +6,7 @@ library, dtype and device. Importing this package loads no framework.
 
 from bwref._diversity import Diversity, diversity
 from bwref._estimator import RunningEstimator
+from bwref._fitted import WhiteningTransform, fit_whitening
 from bwref._moments import Moments
 from bwref._recovery import color, scale_shift
 from bwref._running import RunningState
@@ -29,6 +30,7 @@ __all__ = [
     "RunningEstimator",
     "RunningState",
     "Variances",
+    "WhiteningTransform",
     "color",
     "condition_number",
     "covariance_shift",
@@ -36,6 +38,7 @@ __all__ = [
     "dropout_correlation",
     "dropout_covariance",
     "dropout_variances",
+    "fit_whitening",
     "moments",
     "scale_shift",
     "snd",

@@ -71,8 +71,11 @@ def read_together(**values: Any) -> tuple[Namespace, list[Array]]:
     return lead.xp, arrays
 
 
-def require_finite(name: str, x: Array) -> None:
-    """Refuse NaN and infinity, wherever the values can be read."""
+def require_finite(name: str, x: Array, first_row: int = 0) -> None:
+    """Refuse NaN and infinity, wherever the values can be read.
+
+    If ``x`` is a slice of the array called ``name``, ``first_row`` is where it starts.
+    """
     xp = namespace_of(x)
     if not xp.is_concrete(x):
         return
@@ -81,6 +84,6 @@ def require_finite(name: str, x: Array) -> None:
     for start in range(0, x.shape[0], step):
         finite = xp.isfinite(read(name, x[start : min(start + step, x.shape[0]), ...]).array)
         if not bool(xp.all(finite)):
-            row = start + int(xp.nonzero(~finite)[0][0])
-            where = f", first in {name}[{row}]" if x.shape[0] > 1 else ""
+            row = first_row + start + int(xp.nonzero(~finite)[0][0])
+            where = f", first in {name}[{row}]" if x.shape[0] > 1 or first_row else ""
             raise ValueError(f"`{name}` must be finite, but holds NaN or infinity{where}")

@@ -60,6 +60,19 @@ def measure(
     pool: Pool | None = None,
 ) -> tuple[Moments, Operand]:
     """The moments of the flat view ``x``, and the centred batch, zero where it is masked."""
+    pivot, moments, centered = measure_from_pivot(samples, groups, products, x, mask, pool)
+    return moments._replace(mean=pivot + moments.mean), centered
+
+
+def measure_from_pivot(
+    samples: Samples,
+    groups: Groups,
+    products: Products,
+    x: Array,
+    mask: Array | None = None,
+    pool: Pool | None = None,
+) -> tuple[Array, Moments, Operand]:
+    """`measure` for ``x − pivot``, after the pivot. A large mean keeps more digits in two parts."""
     xp = samples.xp
 
     def average(total: Array) -> Array:
@@ -80,4 +93,4 @@ def measure(
     centered = products.subtract(centered, offset, mask, in_place=True)
 
     scatter = groups.from_block_diagonal(xp, products.outer(centered, centered), products.slabs)
-    return Moments(count, pivot + offset, average(scatter)), centered
+    return pivot, Moments(count, offset, average(scatter)), centered

@@ -3,7 +3,7 @@
 Each backend's module has three functions:
 
 - ``namespace(x)``: the ``xp`` for the tensor ``x``, with the backend's custom gradient.
-- ``tensor(value, dtype)``: a variable's value or a tensor, as a native tensor of ``dtype``.
+- ``tensor(value, dtype)``: a variable, an array or a tensor, as a native tensor of ``dtype``.
   ``keras.ops`` is avoided, since it turns float64 into float32 on JAX and PyTorch.
 - ``replicas(xp)``: the `Replicas` that run this step, or None if one program sees the whole batch.
 """

@@ -83,6 +83,9 @@ class TensorFlowNamespace(Namespace):
     def widen(self, x: Array) -> Array:
         return self.cast(x, tf.float64)
 
+    def is_concrete(self, x: Array) -> bool:
+        return not tf.is_symbolic_tensor(x)
+
     def sum_rows(self, x: Array) -> Array:
         # This op is the same sum. It is a third faster on a CPU, but not deterministic on a GPU.
         if len(x.shape) == 2 and not self._on_gpu:

@@ -15,6 +15,8 @@ def namespace(x: Array) -> Namespace:
 
 def tensor(value: Array, dtype: str) -> Array:
     value = value.value if isinstance(value, keras.Variable) else value
+    if not torch.is_tensor(value):
+        value = keras.ops.convert_to_tensor(value, dtype)
     return value.to(getattr(torch, dtype))
 
 

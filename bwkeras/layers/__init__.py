@@ -2,5 +2,6 @@
 
 from bwkeras.layers._batch_whitening import BatchWhitening
 from bwkeras.layers._uout import Uout
+from bwkeras.layers._whitening import Whitening
 
-__all__ = ["BatchWhitening", "Uout"]
+__all__ = ["BatchWhitening", "Uout", "Whitening"]

@@ -9,7 +9,7 @@ backward pass then holds those eigenvectors still relative to each other, which 
 from typing import NamedTuple
 
 from bwref._methods.base import Method
-from bwref._methods.spectrum import decompose
+from bwref._methods.spectrum import decompose, orient
 from bwref._namespaces import Array, Namespace
 
 _TIE = 16
@@ -27,10 +27,9 @@ def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, _
     tolerance = _TIE * xp.epsilon(covariance)
     covariance = xp.widen(covariance)
     values, vectors = decompose(xp, covariance)
-    upright = xp.max(vectors, axis=-2, keepdims=True) >= -xp.min(vectors, axis=-2, keepdims=True)
     rows, columns = values[..., :, None], values[..., None, :]
     distinct = xp.abs(rows - columns) > 0.5 * tolerance * (rows + columns)
-    spectrum = _Spectrum(covariance, values, xp.where(upright, vectors, -vectors), distinct)
+    spectrum = _Spectrum(covariance, values, orient(xp, vectors), distinct)
 
     values, vectors = _eigenpairs(xp, spectrum)
     return xp.matrix_transpose(vectors) / xp.sqrt(values)[..., None], spectrum

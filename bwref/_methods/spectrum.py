@@ -14,3 +14,9 @@ def decompose(xp: Namespace, covariance: Array) -> tuple[Array, Array]:
     # Below this an eigenvalue is the solver's rounding error, and may even be negative.
     floor = 4 * xp.epsilon(values) * values[..., :1]
     return xp.where(values > floor, values, floor), vectors
+
+
+def orient(xp: Namespace, vectors: Array) -> Array:
+    """The columns, each with the sign that makes its entry of largest magnitude positive."""
+    upright = xp.max(vectors, axis=-2, keepdims=True) >= -xp.min(vectors, axis=-2, keepdims=True)
+    return xp.where(upright, vectors, -vectors)

@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import array_api_compat
+import numpy as np
 
 Array = Any
 """An array of any supported library. They share no base class."""
@@ -86,6 +87,16 @@ class Namespace:
     def is_concrete(self, x: Array) -> bool:
         """Whether the values of ``x`` can be read now, as they cannot while tracing."""
         return not array_api_compat.is_lazy_array(x)
+
+    def from_numpy(self, x: Array, like: Array) -> Array:
+        """A read-only NumPy array as a constant to go with ``like``."""
+        return self.scalar(x, like)
+
+    def to_numpy(self, x: Array) -> Array:
+        """The values of ``x`` in main memory, which they may share with it."""
+        if array_api_compat.is_numpy_array(x):
+            return np.asarray(x)
+        return np.from_dlpack(x)
 
     # Products with the activations, which may use the device's reduced precision
 

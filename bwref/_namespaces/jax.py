@@ -28,6 +28,9 @@ class JaxNamespace(Namespace):
     def is_concrete(self, x: Array) -> bool:
         return not isinstance(x, jax.core.Tracer)
 
+    def to_numpy(self, x: Array) -> Array:
+        return jax.device_get(x)
+
     @property
     def _precision(self) -> str:
         # Explicit, because a TPU's default is bfloat16, which the ridge does not cover.

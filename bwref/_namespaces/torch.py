@@ -54,6 +54,14 @@ class TorchNamespace(Namespace):
     def widen(self, x: Array) -> Array:
         return x if self._device.type == "mps" else x.double()
 
+    def from_numpy(self, x: Array, like: Array) -> Array:
+        # A copy, since tensors cannot be read-only; and one that autograd may use later.
+        with torch.inference_mode(False):
+            return torch.tensor(x, dtype=like.dtype, device=self._device)
+
+    def to_numpy(self, x: Array) -> Array:
+        return x.numpy(force=True)
+
     def split(self, x: Array, lengths: Sequence[int]) -> list[Array]:
         # Products read parts of rows where they lie, but each would copy parts of planes anew.
         return [part.contiguous() if x.ndim > 2 else part for part in x.split(lengths, dim=1)]

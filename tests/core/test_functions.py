@@ -13,13 +13,17 @@ from tests.oracle import ESTIMATES, METHODS, assert_close, covariance_of
 
 
 def test_public_names():
-    assert sorted(name for name in vars(bwref) if name[0] != "_") == sorted(bwref.__all__)
+    # The submodule becomes an attribute once anything has imported it.
+    public = {name for name in vars(bwref) if name[0] != "_"} - {"sklearn"}
+    assert sorted(public) == sorted(bwref.__all__)
 
 
 def test_import_and_use_load_no_framework():
     code = (
         "import sys, bwref; bwref.whiten([[1], [2]], 'zca');"
-        "print(*{'keras', 'tensorflow', 'jax', 'torch', 'scipy', 'sklearn'} & set(sys.modules))"
+        "bwref.fit_whitening([[1], [2]]).apply([3]);"
+        "heavy = {'keras', 'tensorflow', 'jax', 'torch', 'scipy', 'sklearn', 'dask'};"
+        "print(*heavy & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 

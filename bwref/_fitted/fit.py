@@ -1,0 +1,68 @@
+"""Fitting a whitening transform to a data set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bwref._fitted.options import Options
+from bwref._fitted.solvers import solve
+from bwref._fitted.sources import summarize
+from bwref._fitted.summary import Summary
+from bwref._fitted.transform import WhiteningTransform
+
+
+def fit_whitening(
+    data: Any,
+    method: str = "zca",
+    *,
+    axis: int | Sequence[int] = -1,
+    n_components: int | float | None = None,
+    epsilon: float = 0.0,
+    ddof: int = 0,
+    shrinkage: float | str | None = None,
+) -> WhiteningTransform:
+    """Fit, in one pass, the transform ``y = G (x − mean)`` that whitens a data set.
+
+    For m samples of d features, ``S = xcᵀ xc / (m − ddof)``, and G is the `whitening_matrix` of
+    ``Σ = (1 − α) S + (α tr S / d + ε) I``. Without ε or α, directions whose variance is within
+    rounding of zero come out as zero. With fewer samples than features, ZCA and PCA never build a
+    d × d matrix.
+
+    Args:
+        data: An array of any library; a ``numpy.memmap`` or other array on disk, which is read in
+            slices; a Dask array, which is reduced on its scheduler; an iterable of such arrays; or
+            the `Moments` of one group.
+        method: ``"zca"``, ``"pca"``, or another method of `whiten`. ``"zca-cor"`` and
+            ``"pca-cor"`` standardize each feature first, so that the other arguments act on the
+            correlation matrix.
+        axis: The feature axis, or adjacent axes, such as ``(1, 2, 3)`` for whole images. Every
+            position on the other axes is a sample.
+        n_components: How many principal components to keep, or, between 0 and 1, what share of the
+            variance. PCA gives that many outputs, by default ``min(m, d)``. The other methods
+            whiten the projection on those components, and always give d.
+        epsilon: The ridge ε.
+        ddof: Subtracted from m in the divisor. The output has variance 1 under the same ``ddof``.
+        shrinkage: α, from 0 to 1, or ``"ledoit-wolf"`` to estimate it.
+
+    Raises:
+        ValueError: If the data hold NaN or infinity, differ in their features, or have fewer than
+            two samples.
+
+    Example:
+        >>> import numpy as np
+        >>> x = np.random.default_rng(0).normal(size=(500, 2)) @ [[2.0, 1.0], [0.0, 1.0]]
+        >>> transform = fit_whitening(x[i : i + 100] for i in range(0, 500, 100))
+        >>> y = transform.apply(x)
+        >>> np.allclose(y.T @ y / 500, np.eye(2)), np.allclose(transform.invert(y), x)
+        (True, True)
+
+    References:
+        Kessy, Lewin and Strimmer, "Optimal Whitening and Decorrelation", 2018.
+        Ledoit and Wolf, "A Well-Conditioned Estimator for Large-Dimensional Covariance
+        Matrices", 2004.
+    """
+    options = Options(method, n_components, epsilon, ddof, shrinkage)
+    return from_summary(summarize(data, options, axis), options)
+
+
+def from_summary(summary: Summary, options: Options) -> WhiteningTransform:
+    return WhiteningTransform(options, summary.layout, summary.count, solve(summary, options))

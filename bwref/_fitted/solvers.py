@@ -1,0 +1,146 @@
+"""From a covariance to the maps that whiten and color, leaving out what is only rounding."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bwref import _matrices
+from bwref._fitted.maps import Dense, LowRank, Map
+from bwref._fitted.options import Options
+from bwref._fitted.problem import Problem, pose, solver_share
+from bwref._fitted.summary import Summary
+from bwref._methods import METHODS
+from bwref._methods.spectrum import decompose, orient
+from bwref._namespaces import Array, namespace_of
+from bwref._settings import MAX_ENTRIES, Settings, refuse
+
+
+class Solution(NamedTuple):
+    mean: Array
+    whitening: Map
+    coloring: Map
+    rank: int
+    variances: Array
+    shrinkage: float
+
+
+def solve(summary: Summary, options: Options) -> Solution:
+    count, features = summary.count, summary.layout.features
+    if count < options.least_samples:
+        raise ValueError(
+            f"A covariance with ddof={options.ddof} needs at least {options.least_samples} "
+            f"samples. Received: {count} sample{'s' * (count != 1)}"
+        )
+    if options.spectral:
+        return _by_spectrum(pose(summary, options), options, count)
+    if features**2 > MAX_ENTRIES:
+        allowed = f"a ZCA or PCA method for {features:,} features: only they have a low-rank form"
+        raise refuse("method", options.method, allowed)
+    return _by_matrix(pose(summary, options), options)
+
+
+def _wanted(options: Options, values: Array) -> int | None:
+    """``n_components`` as a count, given the descending eigenvalues."""
+    if not isinstance(share := options.n_components, float):
+        return share
+    totals = np.cumsum(values)
+    return min(len(values), 1 + int(np.searchsorted(totals, share * totals[-1], "right")))
+
+
+def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
+    xp, scale, features = namespace_of(problem.mean), problem.scale, len(problem.mean)
+    if problem.root is None:
+        values, basis = decompose(xp, problem.covariance)
+    else:
+        basis, singular_values, _ = np.linalg.svd(problem.root.T, full_matrices=False)
+        values = singular_values**2
+    cutoff = solver_share(features) * values[0]
+
+    wanted = _wanted(options, values)
+    width = wanted or (min(count, features) if options.rotates else len(values))
+    values, basis = values[:width], basis[:, :width]
+
+    floors = np.maximum(cutoff, np.einsum("i,ij,ij->j", problem.noise, basis, basis))
+    targets = (1 - problem.shrinkage) * values + problem.ridge
+    # With a ridge the transform is to be invertible, so a doubtful direction is damped, not cut.
+    kept = (values > floors) | (problem.ridge > 0)
+    deviations = np.where(kept, np.sqrt(np.maximum(targets, floors)), 0.0)
+    gains = np.divide(1, deviations, out=np.zeros_like(values), where=kept)
+    rank = int(kept.sum())
+
+    whitening: Map
+    coloring: Map
+    if options.rotates:
+        basis, missing = orient(xp, basis), (0, width - len(values))
+        if missing[1]:
+            basis = np.pad(basis, ((0, 0), missing))
+            values, gains, deviations = (np.pad(v, missing) for v in (values, gains, deviations))
+        whitening = Dense(basis * gains / scale[:, None])
+        coloring = Dense((basis * deviations * scale[:, None]).T)
+    else:
+        rest = 0.0
+        if problem.ridge > 0 and wanted in (None, features) and len(values) < features:
+            rest, rank = np.sqrt(max(problem.ridge, cutoff, problem.noise.mean())), features
+        rest_gain, ones = 1 / rest if rest else 0.0, np.ones(features)
+        basis = np.ascontiguousarray(basis)  # A slice would keep all the other columns alive.
+        whitening = LowRank(basis, gains - rest_gain, np.asarray(rest_gain), 1 / scale, ones)
+        coloring = LowRank(basis, deviations - rest, np.asarray(rest), ones, scale)
+        if problem.root is None and 2 * width >= features:  # One product is then faster than two.
+            whitening, coloring = whitening.dense(), coloring.dense()
+    return Solution(problem.mean, whitening, coloring, rank, values, problem.shrinkage)
+
+
+def _by_matrix(problem: Problem, options: Options) -> Solution:
+    """Any method of the table, on the features that vary."""
+    sample = problem.covariance if problem.root is None else problem.root.T @ problem.root
+    xp, variances, features = namespace_of(sample), np.diagonal(sample).copy(), len(sample)
+    noise = problem.noise + solver_share(features) * variances
+    varies, basis = (variances > 0) | (problem.ridge > 0), None
+    if options.n_components not in (None, features):
+        values, basis = decompose(xp, sample)
+        basis = basis[:, : _wanted(options, values)]
+        sample = (basis * values[: basis.shape[1]]) @ basis.T
+        noise = noise + solver_share(features) * values[0]
+        varies &= (np.diagonal(sample) > noise) | (problem.ridge > 0)
+    covariance = (1 - problem.shrinkage) * sample
+    if problem.ridge > 0:
+        covariance[np.diag_indices(features)] += np.maximum(problem.ridge, noise)
+
+    block, rank = np.ix_(varies, varies), int(varies.sum())
+    whitening, coloring = np.zeros((2, features, features))
+    if rank:
+        covariance, noise = covariance[block], noise[varies]
+        if options.method == "cholesky" and not _is_definite(covariance - np.diag(noise / 2)):
+            matrix = _skip_dependent(covariance, noise)
+            inverse, rank = covariance @ matrix.T, int(np.count_nonzero(np.diagonal(matrix)))
+        else:
+            method = METHODS[options.method]
+            matrix = _matrices.solve(xp, method, covariance, Settings.iterations).whitening
+            inverse = np.linalg.inv(matrix)
+        whitening[block], coloring[block] = matrix.T, inverse.T
+    if basis is not None:
+        whitening, coloring = basis @ (basis.T @ whitening), (coloring @ basis) @ basis.T
+        rank = min(rank, basis.shape[1])
+    maps = Dense(whitening), Dense(coloring)
+    return Solution(problem.mean, *maps, rank, variances, problem.shrinkage)
+
+
+def _is_definite(matrix: Array) -> bool:
+    return bool(np.diagonal(matrix).min() > 0 and namespace_of(matrix).is_definite(matrix))
+
+
+def _skip_dependent(covariance: Array, noise: Array) -> Array:
+    """Cholesky's G for a singular covariance, with zeros for features that earlier ones explain.
+
+    Row j of G is feature j less its regression on those before it, scaled to variance 1.
+    """
+    matrix = np.zeros_like(covariance)
+    for end in range(1, len(matrix) + 1):
+        earlier, corner = matrix[: end - 1, :end], covariance[:end, :end]
+        row = np.zeros(end)
+        row[-1] = 1
+        for _ in range(2):  # Gram–Schmidt is accurate only the second time.
+            row -= (earlier @ (corner @ row)) @ earlier
+        if (variance := row @ corner @ row) > row**2 @ noise[:end]:
+            matrix[end - 1, :end] = row / np.sqrt(variance)
+    return matrix

@@ -1,0 +1,154 @@
+"""What a fit keeps of the samples that it has seen. Summaries merge, and never change."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bwref._fitted.arrays import slices
+from bwref._fitted.layout import Layout
+from bwref._fitted.options import LEDOIT_WOLF, Options
+from bwref._fitted.tails import Tails
+from bwref._groups import Groups
+from bwref._inputs import as_array, read, require_finite
+from bwref._moments import Moments, measure_from_pivot
+from bwref._namespaces import Array, namespace_of
+from bwref._products import Products
+from bwref._samples import Samples
+from bwref._settings import MAX_ENTRIES
+
+_NARROW = 256
+"""Up to this many features, products in float64 cost little more than reading the samples."""
+
+_UNDERFLOW = 1e-25
+"""Variances below this are sums of squares that float32 may have flushed to zero."""
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """The samples themselves while they are fewer than the features, and then their moments.
+
+    Attributes:
+        order: Which `Tails` go with the moments: "none", "pooled" or "per-feature".
+        data_epsilon: The machine epsilon of the coarsest samples.
+        product_epsilon: That of the coarsest products behind the moments.
+    """
+
+    layout: Layout
+    order: str
+    count: int = 0
+    rows: tuple[Array, ...] = ()
+    moments: Moments | None = None
+    tails: Tails | None = None
+    data_epsilon: float = 0.0
+    product_epsilon: float = 0.0
+
+    @staticmethod
+    def order_for(options: Options) -> str:
+        if options.shrinkage != LEDOIT_WOLF:
+            return "none"
+        return "per-feature" if options.standardizes else "pooled"
+
+    def check_room(self, more: int) -> None:
+        count, features = self.count + more, self.layout.features
+        if min(count, features) * features > MAX_ENTRIES:
+            raise ValueError(
+                f"Neither {count:,} samples of {features:,} features nor their covariance fit in "
+                f"{MAX_ENTRIES:,} entries. Fit on at most {MAX_ENTRIES // features:,} samples, or "
+                "on fewer features, such as patches or channels."
+            )
+
+    def extend(self, name: str, x: Array) -> "Summary":
+        """With the samples of ``x``, which is read in slices."""
+        features = self.layout.features
+        self.layout.check(name, x.shape)
+        self.check_room(math.prod(x.shape) // features)
+        if self.layout.axes(len(x.shape)).start == 0:
+            return self._add(name, as_array(x))
+        summary = self
+        # Merging takes a few passes over the covariance, so a slice is no smaller than that.
+        for start, chunk in slices(x, features**2):
+            summary = summary._add(name, chunk, start)
+        return summary
+
+    def _add(self, name: str, chunk: Array, first_row: int = 0) -> "Summary":
+        xp, array, _ = read(name, chunk)
+        if not xp.is_concrete(array):
+            raise TypeError(f"A fit reads the values of `{name}`, so it cannot run under `jit`")
+        rows = self.layout.rows(xp, xp.constant(array))
+        count, features = rows.shape
+        if not count:
+            return self
+        part = Summary(self.layout, self.order, count, data_epsilon=xp.epsilon(rows))
+        if self.count + count < features:
+            require_finite(name, array, first_row)
+            return self.merge(replace(part, rows=(xp.to_numpy(rows).copy(),)))
+        try:
+            return self.merge(part._measured(rows))
+        except OverflowError:
+            # The moments show a bad value for free, so only now is it worth looking for.
+            require_finite(name, array, first_row)
+            raise ValueError(
+                f"`{name}` holds values so large that their moments overflow"
+            ) from None
+
+    def merge(self, other: "Summary") -> "Summary":
+        if not (self.count and other.count):
+            return self if self.count else other
+        self.check_room(other.count)
+        count = self.count + other.count
+        both = replace(self, count=count, data_epsilon=max(self.data_epsilon, other.data_epsilon))
+        if self.rows and other.rows and count < self.layout.features:
+            return replace(both, rows=self.rows + other.rows)
+
+        first, second = self.condensed(), other.condensed()
+        assert first.moments is not None
+        assert second.moments is not None
+        moments, tails = first.moments.merge(second.moments), None
+        if first.tails and second.tails:
+            share = other.count / count
+            own = first.tails.about(first.moments, moments.mean)
+            added = second.tails.about(second.moments, moments.mean)
+            tails = Tails(*(a + share * (b - a) for a, b in zip(own, added, strict=True)))
+        epsilon = max(first.product_epsilon, second.product_epsilon)
+        return replace(both, rows=(), moments=moments, tails=tails, product_epsilon=epsilon)
+
+    def condensed(self) -> "Summary":
+        """With moments in place of any samples."""
+        return self._measured(np.concatenate(self.rows, dtype=np.float64)) if self.rows else self
+
+    def _measured(self, rows: Array, *, widen: bool = False) -> "Summary":
+        xp, features = namespace_of(rows), self.layout.features
+        if widen or xp.tf32 or features <= _NARROW:
+            rows = xp.widen(rows)
+        xp.tf32 = False  # JAX, which may have no float64 to widen to, then uses all of float32.
+        samples, groups = Samples(xp, rows, -1), Groups(features, features)
+        with np.errstate(all="ignore"):
+            pivot, (_, offset, covariance), (centered,) = measure_from_pivot(
+                samples, groups, Products(samples, groups), rows
+            )
+            mean = xp.to_numpy(pivot).astype(np.float64) + xp.to_numpy(offset)
+            tails = None
+            if self.order != "none":
+                tails = Tails.measure(xp, centered, self.order == "per-feature")
+        covariance = xp.to_numpy(covariance).astype(np.float64, copy=False)
+        largest = np.diagonal(covariance[0]).max()
+        if not (widen or _UNDERFLOW < largest < np.inf):
+            return self._measured(rows, widen=True)
+        if not (np.isfinite(largest) and (tails is None or np.isfinite(tails.fourth).all())):
+            raise OverflowError("The samples are so large that their moments overflow")
+        moments = Moments(np.float64(self.count), mean, covariance)
+        epsilon = xp.epsilon(rows)
+        return replace(self, rows=(), moments=moments, tails=tails, product_epsilon=epsilon)
+
+    def state(self) -> dict[str, Any]:
+        """Built-in types and NumPy arrays only, so that no stored file names a private class."""
+        nested = {"layout": self.layout, "moments": self.moments, "tails": self.tails}
+        return {**vars(self), **{name: value and tuple(value) for name, value in nested.items()}}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Summary":
+        kinds = {"layout": Layout, "moments": Moments, "tails": Tails}
+        nested = {name: state[name] and kind(*state[name]) for name, kind in kinds.items()}
+        return cls(**{**state, **nested})

@@ -1,0 +1,189 @@
+"""The fitted transform: applying it, inverting it and storing it."""
+
+from dataclasses import asdict
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from bwref._fitted import lazy, maps
+from bwref._fitted.arrays import sliceable, slices
+from bwref._fitted.layout import Layout
+from bwref._fitted.options import Options
+from bwref._fitted.solvers import Solution
+from bwref._inputs import Input, as_array, read, require_finite
+from bwref._namespaces import Array
+
+FORMAT = 1
+"""The version of what is pickled. Every release must read all earlier ones."""
+
+
+def check_format(kind: str, version: object) -> None:
+    if version != FORMAT:
+        raise ValueError(
+            f"This {kind} was stored in format {version}, but this release reads formats up to "
+            f"{FORMAT}. Upgrade batch-whitening."
+        )
+
+
+class WhiteningTransform:
+    """The fixed map ``y = G (x − mean)`` and its inverse, as `fit_whitening` returns it.
+
+    It is immutable, applies to arrays of any library, whichever it was fitted on, and can be
+    pickled. Its own arrays are NumPy's, in float64.
+
+    Example:
+        >>> import bwref
+        >>> transform = bwref.fit_whitening([[-1, 0], [3, 0], [-1, 1], [3, 1]])
+        >>> transform.mean.tolist(), transform.matrix().tolist()
+        ([1.0, 0.5], [[0.5, 0.0], [0.0, 2.0]])
+        >>> transform.apply([5, 2]).tolist(), transform.invert([2, 3]).tolist()
+        ([2.0, 3.0], [5.0, 2.0])
+    """
+
+    __module__ = "bwref"  # Pickles name the public path, which outlives this file's.
+
+    def __init__(self, options: Options, layout: Layout, count: int, solution: Solution) -> None:
+        """Not for users: call `fit_whitening`."""
+        self._options, self._layout, self._count, self._solution = options, layout, count, solution
+        for array in (solution.mean, solution.variances, *solution.whitening, *solution.coloring):
+            array.flags.writeable = False
+        outputs = (solution.whitening.outputs,)
+        self._whitened = layout._replace(shape=outputs) if options.rotates else layout
+        self._placed: dict[bool, tuple[object, Array, maps.Map]] = {}
+
+    @property
+    def method(self) -> str:
+        """The method's canonical name."""
+        return self._options.method
+
+    @property
+    def count(self) -> int:
+        """The number of samples that were fitted."""
+        return self._count
+
+    @property
+    def mean(self) -> Array:
+        """Their mean, in the shape of the feature axes."""
+        return self._solution.mean.reshape(self._layout.shape)
+
+    @property
+    def variances(self) -> Array:
+        """The variance of each principal component up to ``n_components``, in descending order.
+
+        They are the standardized features' for the -cor methods, and hold no ridge or shrinkage.
+        For methods without components, they are the features' own.
+        """
+        return self._solution.variances
+
+    @property
+    def rank(self) -> int:
+        """The rank of G: how many directions neither truncation nor the cutoff removed."""
+        return self._solution.rank
+
+    @property
+    def shrinkage(self) -> float:
+        """The shrinkage that was used, whether given or estimated."""
+        return self._solution.shrinkage
+
+    def matrix(self) -> Array:
+        """G, of shape (outputs, features). For the low-rank form it is built on each call."""
+        return self._solution.whitening.dense().matrix.T
+
+    def apply(self, x: Any) -> Array:
+        """Whiten ``x`` by the fitted statistics.
+
+        Args:
+            x: An array whose feature axes are where the fitted data had them, counted from the
+                end. There may be any number of axes before them, or none. A Dask array stays
+                lazy. On JAX and PyTorch the result can be differentiated.
+
+        Returns:
+            An array of the library, device and floating-point dtype of ``x``. It has the same
+            shape too, except that PCA puts one axis of components in place of the feature axes.
+
+        Raises:
+            ValueError: If ``x`` has other features, or holds NaN or infinity.
+        """
+        return self._run("x", x, inverse=False)
+
+    def invert(self, y: Any) -> Array:
+        """Undo `apply`. What lay in directions that were removed comes back as their mean."""
+        return self._run("y", y, inverse=True)
+
+    def _run(self, name: str, x: Any, *, inverse: bool, checked: bool = False) -> Array:
+        given, result = (self._layout, self._whitened)[:: -1 if inverse else 1]
+        x = sliceable(name, x)
+        given.check(name, x.shape)
+        if array_api_compat.is_dask_array(x):
+            method = WhiteningTransform.invert if inverse else WhiteningTransform.apply
+            return lazy.map_samples(method, self, x, given, result)
+
+        def run(chunk: Array, start: int = 0, out: Array = None) -> Array:
+            xp, array, _ = source = read(name, chunk)
+            if not checked:
+                require_finite(name, array, start)
+            mean, linear = self._place(source, inverse)
+            # Multiplying straight into the result saves a pass over it.
+            direct = out is not None and out.dtype == array.dtype and not given.trailing
+
+            def function(rows: Array) -> Array:
+                rows = rows if inverse else rows - mean
+                if direct and isinstance(linear, maps.Dense):
+                    rows = np.matmul(rows, linear.matrix, out=result.rows(xp, out))
+                else:
+                    rows = linear.apply(xp, rows)
+                if inverse:
+                    rows += mean
+                return rows
+
+            return source.result(given.map(xp, function, array, result))
+
+        foreign = array_api_compat.is_array_api_obj(x) and not isinstance(x, np.ndarray)
+        if foreign or given.axes(len(x.shape)).start == 0:
+            return run(as_array(x))
+        y = np.empty(given.replaced(x.shape, result.shape), read(name, x[:0]).dtype)
+        for start, chunk in slices(x):
+            out = y[start : start + len(chunk)]
+            if not np.may_share_memory(part := run(chunk, start, out), out):
+                out[...] = part
+        return y
+
+    def _place(self, like: Input, inverse: bool) -> tuple[Array, maps.Map]:
+        """The mean and a map in the library, device and dtype of ``like``, kept for next time."""
+        xp, array, solution = like.xp, like.array, self._solution
+        concrete = xp.is_concrete(array)
+        key = concrete and (type(array), array.dtype, array_api_compat.device(array))
+        known = self._placed.get(inverse)
+        if known and known[0] == key:
+            return known[1:]
+        hosted = (solution.mean, *(solution.coloring if inverse else solution.whitening))
+        mean, *parts = (xp.from_numpy(part, array) for part in hosted)
+        linear = maps.from_arrays(parts)
+        if concrete and xp.is_concrete(mean):
+            self._placed[inverse] = (key, mean, linear)
+        return mean, linear
+
+    def __repr__(self) -> str:
+        return (
+            f"<WhiteningTransform {self.method!r} of {self._layout.features} features, "
+            f"rank {self.rank}, fitted on {self.count} samples>"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        solution = self._solution
+        plain = {"whitening": tuple(solution.whitening), "coloring": tuple(solution.coloring)}
+        return {
+            "format": FORMAT,
+            "options": asdict(self._options),
+            "layout": tuple(self._layout),
+            "count": self._count,
+            "solution": {**solution._asdict(), **plain},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("WhiteningTransform", state.get("format"))
+        stored = state["solution"]
+        linear = {name: maps.from_arrays(stored[name]) for name in ("whitening", "coloring")}
+        parts = Options(**state["options"]), Layout(*state["layout"]), state["count"]
+        WhiteningTransform.__init__(self, *parts, Solution(**{**stored, **linear}))
