@@ -9,5 +9,6 @@ _startup.import_keras()
 
 from bwkeras import callbacks, layers  # noqa: E402
 from bwkeras._diagnosis import Report, diagnose  # noqa: E402
+from bwkeras._surgery import convert, freeze, recalibrate  # noqa: E402
 
-__all__ = ["Report", "callbacks", "diagnose", "layers"]
+__all__ = ["Report", "callbacks", "convert", "diagnose", "freeze", "layers", "recalibrate"]

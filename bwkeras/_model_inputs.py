@@ -1,7 +1,8 @@
 """A model's inputs from data as users give it to `fit`: arrays or batches, labelled or not."""
 
+import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,6 +11,19 @@ from bwkeras._model_layers import to_numpy
 
 _MAX_HELD_BYTES = 2**30
 """The most that is taken from a stream of batches into memory."""
+
+_ENTRIES_PER_BATCH = 2**22
+"""The size of a batch that the user has not chosen: 27 ImageNet images."""
+
+_INFINITE = -1
+"""The cardinality of a tf.data.Dataset that repeats for ever."""
+
+
+class Batches(NamedTuple):
+    """One pass over a data set, and its number of batches where that is known."""
+
+    inputs: Iterator[Any]
+    length: int | None
 
 
 def count(inputs: Any) -> int:
@@ -26,12 +40,10 @@ def take(inputs: Any, rows: Any) -> Any:
 
 def examples(model: keras.Model, data: Any, wanted: int) -> Any:
     """A nest of NumPy arrays: all of ``data`` if it is arrays, or else the start of its stream."""
-    arity = _arity(model)
-    # A list is the model's inputs if it has one array for each, and otherwise batches.
-    if _is_arrays(data) and not (isinstance(data, list) and arity not in (0, len(data))):
+    if not _is_stream(model, data):
         return _inputs(model, data)
     held, total, size = [], 0, 0
-    for batch in _batches(data):
+    for batch in data:
         held.append(_inputs(model, batch))
         total += count(held[-1])
         size += sum(array.nbytes for array in keras.tree.flatten(held[-1]))
@@ -45,6 +57,32 @@ def examples(model: keras.Model, data: Any, wanted: int) -> Any:
         raise ValueError(f"The batches of `data` must be padded to one shape: {error}") from error
 
 
+def batches(model: keras.Model, data: Any, size: int | None = None) -> Batches:
+    """A stream's own batches, or arrays in a fixed random order, ``size`` examples at a time."""
+    if _is_stream(model, data):
+        return Batches((_inputs(model, batch) for batch in data), _length(data))
+    inputs = _inputs(model, data)
+    if not (total := count(inputs)):
+        raise ValueError("`data` holds no examples")
+    if size is None:
+        entries = sum(array.size for array in keras.tree.flatten(inputs)) // total
+        size = int(np.clip(_ENTRIES_PER_BATCH // max(1, entries), 1, 256))
+    order, starts = np.random.default_rng(0).permutation(total), range(0, total, size)
+    return Batches((take(inputs, np.sort(order[i : i + size])) for i in starts), len(starts))
+
+
+def _length(stream: Any) -> int | None:
+    if isinstance(stream, keras.utils.PyDataset):
+        length = _INFINITE if stream.num_batches is None else stream.num_batches
+    elif hasattr(stream, "cardinality"):
+        length = int(stream.cardinality())
+    else:
+        return operator.length_hint(stream) or None
+    if length == _INFINITE:
+        raise ValueError("`data` never ends. Pass a finite part of it, such as `data.take(1000)`")
+    return length if length > 0 else None
+
+
 def _arity(model: keras.Model) -> int:
     """The number of the model's inputs, or 0 if it is subclassed and so does not say."""
     return len(getattr(model, "inputs", None) or [])
@@ -56,14 +94,16 @@ def _is_arrays(data: Any) -> bool:
     return hasattr(data, "shape")
 
 
-def _batches(data: Any) -> Iterator[Any]:
-    plain = isinstance(data, str | bytes | dict | list | tuple) and not _is_arrays(data)
-    if plain or not hasattr(data, "__iter__"):
+def _is_stream(model: keras.Model, data: Any) -> bool:
+    if _is_arrays(data):
+        # A list is the model's inputs if it has one array for each, and otherwise batches.
+        return isinstance(data, list) and _arity(model) not in (0, len(data))
+    if isinstance(data, str | bytes | dict | list | tuple) or not hasattr(data, "__iter__"):
         raise TypeError(
             "`data` must be an array, a list or dict of arrays, or an iterable of batches such as "
             f"a tf.data.Dataset or a PyDataset. Received: {type(data).__name__}"
         )
-    yield from data
+    return True
 
 
 def _inputs(model: keras.Model, element: Any) -> Any:

@@ -1,6 +1,6 @@
 """Finding a model's norm layers, however deep, and watching what flows into them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,9 +9,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from bwkeras._backends import backend
 from bwkeras.layers import BatchWhitening
-
-NORMS = (keras.layers.BatchNormalization, BatchWhitening)
 
 
 def find(model: keras.Layer, kinds: type | tuple[type, ...]) -> dict[str, Any]:
@@ -36,26 +35,51 @@ def find(model: keras.Layer, kinds: type | tuple[type, ...]) -> dict[str, Any]:
     return found
 
 
+def require_built(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
+    if not model.built:
+        raise ValueError(
+            f"The model {model.name!r} is not built: call it, or load its weights, first"
+        )
+
+
+def norms(model: keras.Model) -> dict[str, Any]:
+    """The norm layers of a built model, which must have some."""
+    require_built(model)
+    if found := find(model, (keras.layers.BatchNormalization, BatchWhitening)):
+        return found
+    raise ValueError(f"The model {model.name!r} has no BatchNormalization or BatchWhitening layer")
+
+
+def listing(paths: Collection[str], most: int = 5) -> str:
+    """The first few of ``paths``, for a message."""
+    rest = f" and {len(paths) - most} more" if len(paths) > most else ""
+    return ", ".join(map(repr, list(paths)[:most])) + rest
+
+
 def to_numpy(tensor: Any) -> NDArray[Any]:
     return np.asarray(keras.ops.convert_to_numpy(tensor))
 
 
 @contextmanager
-def watching(
-    norms: Mapping[str, Any], observe: Callable[[str, NDArray[Any], NDArray[np.bool_]], None]
+def intercepting(
+    norms: Mapping[str, Any], observe: Callable[[str, Any, Any], None]
 ) -> Iterator[None]:
-    """Show ``observe`` each eager call of these norms, and keep them in inference mode.
+    """Show ``observe`` the path, input and mask before each eager call of these norms.
 
-    It gets the path, the input as (examples, positions, features) in float32 or wider, and which
-    of those positions are not masked.
+    They are kept in inference mode.
     """
 
     def call(path: str, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        x = np.moveaxis(to_numpy(inputs), layer.axis, -1)
-        kept = np.ones((), bool) if mask is None else to_numpy(mask).astype(bool)
-        kept = np.broadcast_to(kept.T, x.shape[-2::-1]).T  # A mask covers the first axes.
-        x = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
-        observe(path, x.reshape(len(x), -1, x.shape[-1]), kept.reshape(len(x), -1))
+        xp = backend.namespace(inputs)
+        if not xp.is_concrete(inputs):
+            raise ValueError(
+                f"The input of {path!r} cannot be read, since the layer is called inside traced "
+                "code, such as a tf.function or a recurrent cell under JAX"
+            )
+        inputs = xp.constant(inputs)  # PyTorch would keep all activations for a backward pass.
+        observe(path, inputs, mask)
         masks = {} if mask is None else {"mask": mask}
         return type(layer).call(layer, inputs, training=False, **masks)
 

@@ -17,7 +17,7 @@ class Samples:
         self.xp = xp
         self.shape = xp.shape(x)
         self.axis = axis % len(self.shape)
-        self.features: int = self.shape[self.axis]
+        self.features = int(self.shape[self.axis])
         self.leading: Any = math.prod(self.shape[: self.axis])
         self.trailing: Any = math.prod(self.shape[self.axis + 1 :])
         self.features_last = isinstance(self.trailing, int) and self.trailing == 1

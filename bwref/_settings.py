@@ -5,7 +5,7 @@ import numbers
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 from bwref._groups import Groups
 from bwref._methods import METHODS, Method, canonical_name
@@ -57,7 +57,8 @@ def check_axis(axis: Any, shape: Sequence[Any]) -> int:
     if not (is_integer(axis) and -len(shape) <= axis < len(shape)):
         allowed = f"an integer from {-len(shape)} to {len(shape) - 1} for an input of shape {shape}"
         raise refuse("axis", axis, allowed)
-    if not (is_integer(shape[axis]) and shape[axis] > 0):
+    # While PyTorch traces a model for export, lengths are tensors.
+    if not (isinstance(shape[axis], SupportsIndex) and shape[axis] > 0):
         raise refuse("axis", axis, f"an axis of known, positive length in the input shape {shape}")
     return int(shape[axis])
 

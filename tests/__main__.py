@@ -7,8 +7,16 @@ import os
 import subprocess
 import sys
 
-KERAS_TESTS = ["tests/layers", "tests/analysis", "tests/experiments/test_training.py", "bwkeras"]
-RUNS = {"tensorflow": [], "jax": KERAS_TESTS, "torch": KERAS_TESTS}
+KERAS_TESTS = [
+    *("tests/layers", "tests/analysis", "tests/surgery", "tests/experiments/test_training.py"),
+    "bwkeras",
+]
+RUNS = {
+    "tensorflow": [],
+    # Run eagerly, JAX compiles each operation of ResNet-50 on its own, which takes minutes.
+    "jax": [*KERAS_TESTS, "--ignore=tests/surgery/test_applications.py"],
+    "torch": KERAS_TESTS,
+}
 
 if __name__ == "__main__":
     failed = []

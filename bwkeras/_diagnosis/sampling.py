@@ -51,15 +51,7 @@ def diagnose(
     """
     batch_size = check_count("batch_size", batch_size, 2)
     num_batches = check_count("num_batches", num_batches, 4)
-    norms = _model_layers.find(model, _model_layers.NORMS)
-    if not norms:
-        raise ValueError(
-            f"The model {model.name!r} has no BatchNormalization or BatchWhitening layer"
-        )
-    if not model.built:
-        raise ValueError(
-            f"The model {model.name!r} is not built: call it, or load its weights, first"
-        )
+    norms = _model_layers.norms(model)
 
     inputs = _model_inputs.examples(
         model, data, max(_EXAMPLES_FOR_MOMENTS, num_batches * batch_size)
@@ -75,15 +67,15 @@ def diagnose(
     observers: dict[tuple[str, int], Observer] = {}
     calls: Counter[str] = Counter()
 
-    def observe(path: str, x: NDArray[Any], kept: NDArray[np.bool_]) -> None:
+    def observe(path: str, x: Any, mask: Any) -> None:
         calls[path] += 1
         key = (path, calls[path])
         if key not in observers:
             observers[key] = Observer(norms[path], probes, num_batches, rng)
-        observers[key].add(x, kept, noisy=noisy)
+        observers[key].add(*_by_position(x, mask, norms[path].axis), noisy=noisy)
 
     # The scope takes whatever the model would write, such as dropout's seeds, and drops it.
-    with _model_layers.watching(norms, observe), keras.StatelessScope():
+    with _model_layers.intercepting(norms, observe), keras.StatelessScope():
         for rows in _batches(rng, total, batch_size, probes, count):
             batch = _model_inputs.take(inputs, rows)
             _require_finite(batch, rows)
@@ -109,6 +101,15 @@ def diagnose(
     if not layers:
         raise ValueError(f"No layer of {model.name!r} could be measured. {' '.join(notes)}")
     return Report(model.name, batch_size, count, tuple(layers), tuple(notes))
+
+
+def _by_position(inputs: Any, mask: Any, axis: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """The input as (examples, positions, features) in float32 or wider, and the kept positions."""
+    x = np.moveaxis(_model_layers.to_numpy(inputs), axis, -1)
+    kept = np.ones((), bool) if mask is None else _model_layers.to_numpy(mask).astype(bool)
+    kept = np.broadcast_to(kept.T, x.shape[-2::-1]).T  # A mask covers the first axes.
+    x = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
+    return x.reshape(len(x), -1, x.shape[-1]), kept.reshape(len(x), -1)
 
 
 def _batches(

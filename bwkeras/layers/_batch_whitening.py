@@ -5,10 +5,13 @@ from typing import Any
 
 import keras
 from keras import constraints, initializers, regularizers
+from numpy.typing import NDArray
 
 from bwkeras._backends import backend
+from bwkeras.layers import _exporting
 from bwref import _running
 from bwref._algorithm import Algorithm
+from bwref._groups import Groups
 from bwref._namespaces import Array
 from bwref._running import RunningState
 from bwref._settings import (
@@ -121,6 +124,10 @@ class BatchWhitening(keras.layers.Layer):
         return Settings(**{name: getattr(self, name) for name in _SETTINGS})
 
     @property
+    def _groups(self) -> Groups:
+        return Groups(self.moving_mean.shape[0], self._moving_matrix.shape[-1])
+
+    @property
     def _colors(self) -> bool:
         return self.scale and self.recovery == "coloring"
 
@@ -220,8 +227,18 @@ class BatchWhitening(keras.layers.Layer):
     ) -> Array:
         xp, settings = backend.namespace(x), self._settings
         algorithm = Algorithm(xp, settings, x, coloring=self._colors)
-        whitening = _running.estimated_whitening(xp, settings, algorithm.groups, state.matrix)
+        if _exporting.is_exporting():
+            whitening = xp.scalar(_exporting.untraced(self._estimates)[1], x)
+        else:
+            whitening = _running.estimated_whitening(xp, settings, self._groups, state.matrix)
         return algorithm.infer(x, state.mean, whitening, gamma, beta, mask)
+
+    def _estimates(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The mean and the G that inference goes by, as this backend computes them."""
+        matrix = backend.tensor(self._moving_matrix, self._statistics_dtype)
+        xp = backend.namespace(matrix)
+        whitening = _running.estimated_whitening(xp, self._settings, self._groups, matrix)
+        return self.moving_mean.numpy(), keras.ops.convert_to_numpy(whitening)
 
     def _check_mask(self, input_shape: tuple[Any, ...], mask_shape: tuple[Any, ...]) -> None:
         positions = list(input_shape)

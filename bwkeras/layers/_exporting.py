@@ -1,0 +1,27 @@
+"""Constants for ``model.export``, whose formats have no operations that decompose a matrix.
+
+Their converters fold such operations away only for small matrices, and write a graph that cannot
+be loaded for the others. Keras does not tell a layer that it is being exported.
+"""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import keras
+
+T = TypeVar("T")
+
+_EXPORT = inspect.unwrap(keras.Model.export).__code__
+
+
+def is_exporting() -> bool:
+    return any(frame.f_code is _EXPORT for frame, _ in traceback.walk_stack(None))
+
+
+def untraced(function: Callable[[], T]) -> T:
+    """Run ``function`` eagerly. Every backend, and Keras, keeps its tracing state per thread."""
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(function).result()
