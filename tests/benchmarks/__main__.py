@@ -23,6 +23,8 @@ MODULES = {
     "profile": "layer_time",
     "memory": "layer_memory",
     "resnet": "network_time",
+    "frozen": "network_time",
+    "fitted": "fitted_cost",
     "snd": "snd_cost",
 }
 

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 
+from bwkeras import freeze
 from bwkeras.layers import BatchWhitening
 from tests.benchmarks.contenders import engine
 from tests.benchmarks.timing import medians, table
@@ -42,4 +43,30 @@ def resnet(mode, seconds):
     table(f"A ResNet-50 training step, batch {batch}", ["placement", "ms", "over BN"], rows)
 
 
-SUITES = {"resnet": resnet}
+def convolutional(norm):
+    stack = [keras.Input((32, 32, 3))]
+    for filters, strides in [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1)]:
+        convolution = keras.layers.Conv2D(filters, 3, strides, "same", use_bias=False)
+        stack += [convolution, norm(), keras.layers.ReLU()]
+    return keras.Sequential([*stack, keras.layers.GlobalAveragePooling2D()])
+
+
+def frozen(mode, seconds):
+    whitened = convolutional(BatchWhitening)
+    models = {
+        "BN": convolutional(keras.layers.BatchNormalization),
+        "whitening": whitened,
+        "frozen": freeze(whitened),
+    }
+
+    def row(batch):
+        x = np.random.default_rng(0).standard_normal((batch, 32, 32, 3), np.float32)
+        x = keras.ops.convert_to_tensor(x)
+        times = medians({name: engine.inference(m, mode, x) for name, m in models.items()}, seconds)
+        return [batch, 1e3 * times["BN"], *(times[name] / times["BN"] for name in list(times)[1:])]
+
+    header = ["batch", "BN, ms", "whitening / BN", "frozen / BN"]
+    table("Inference through six times (convolution, norm, ReLU)", header, map(row, (1, 64)))
+
+
+SUITES = {"resnet": resnet, "frozen": frozen}
