@@ -7,8 +7,18 @@ from bwkeras import _startup
 
 _startup.import_keras()
 
-from bwkeras import callbacks, layers  # noqa: E402
+from bwkeras import callbacks, layers, models, scores  # noqa: E402
 from bwkeras._diagnosis import Report, diagnose  # noqa: E402
 from bwkeras._surgery import convert, freeze, recalibrate  # noqa: E402
 
-__all__ = ["Report", "callbacks", "convert", "diagnose", "freeze", "layers", "recalibrate"]
+__all__ = [
+    "Report",
+    "callbacks",
+    "convert",
+    "diagnose",
+    "freeze",
+    "layers",
+    "models",
+    "recalibrate",
+    "scores",
+]

@@ -24,10 +24,7 @@ class Diversity(NamedTuple):
         """The moments after one more matrix, by Welford's recurrence."""
         matrix = read("mean", self.mean).companion("matrix", matrix, tuple(self.mean.shape))
         require_finite("matrix", matrix)
-        change = namespace_of(matrix).constant(matrix) - self.mean
-        length = self.length + 1
-        scatter = self.scatter + change * change * (self.length / length)
-        return Diversity(length, self.mean + change / length, scatter)
+        return extended(self, namespace_of(matrix).constant(matrix))
 
     @property
     def deviation(self) -> Array:
@@ -40,6 +37,12 @@ class Diversity(NamedTuple):
         xp = namespace_of(self.mean)
         squares = self.scatter + self.length * self.mean * self.mean
         return self.deviation / xp.sqrt(xp.where(squares > 0, squares, 1.0))
+
+
+def extended(sums: Diversity, matrix: Array) -> Diversity:
+    change, length = matrix - sums.mean, sums.length + 1
+    scatter = sums.scatter + change * change * (sums.length / length)
+    return Diversity(length, sums.mean + change / length, scatter)
 
 
 def diversity(matrices: Iterable[Any]) -> Diversity:

@@ -1,10 +1,11 @@
 """The two recoveries of Algorithm 1, as steps of their own."""
 
+import math
 from typing import Any
 
 from bwref._groups import Groups
 from bwref._inputs import read
-from bwref._namespaces import Array
+from bwref._namespaces import Array, Namespace
 from bwref._products import Products
 from bwref._samples import Samples
 from bwref._settings import check_axis
@@ -32,6 +33,17 @@ def color(x: Any, matrix: Any, beta: Any = None, *, axis: int = -1) -> Array:
         [[1.0, 5.0]]
     """
     return _recover(x, "matrix", matrix, 2, beta, axis)
+
+
+def color_each(xp: Namespace, x: Array, matrices: Array, shifts: Array, axis: int) -> Array:
+    """Color example i of ``x`` by ``matrices[i]`` and ``shifts[i]``."""
+    axes = range(len(x.shape))
+    order = (*(other for other in axes if other != axes[axis]), axes[axis])
+    x = xp.permute_dims(x, order)
+    examples, *positions, features = shape = xp.shape(x)
+    rows = xp.reshape(x, (examples, math.prod(positions), features))
+    y = xp.reshape(rows @ xp.matrix_transpose(matrices) + shifts[:, None, :], shape)
+    return xp.permute_dims(y, tuple(map(order.index, axes)))
 
 
 def _recover(x: Any, name: str, weight: Any, rank: int, beta: Any, axis: int) -> Array:

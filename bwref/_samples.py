@@ -21,11 +21,8 @@ class Samples:
         self.leading: Any = math.prod(self.shape[: self.axis])
         self.trailing: Any = math.prod(self.shape[self.axis + 1 :])
         self.features_last = isinstance(self.trailing, int) and self.trailing == 1
-
-    @property
-    def count(self) -> Any:
+        self.count: Any = self.leading * self.trailing
         """A Python integer if the shape is static, and otherwise a scalar array."""
-        return self.leading * self.trailing
 
     def flatten(self, x: Array) -> Array:
         return self.xp.reshape(x, self._flat_shape(self.features))

@@ -10,7 +10,7 @@ import warnings
 import keras
 import numpy as np
 
-from bwkeras.experiments import datasets, training
+from bwkeras.experiments import datasets, feeds
 from bwkeras.layers import BatchWhitening
 from bwkeras.models import mlp
 
@@ -24,7 +24,7 @@ if __name__ == "__main__":
         len(data.classes),
         lambda: BatchWhitening(method="zca", group_size=None),
         width=512,
-        preprocessing=training.input_scaling(data.train.x),
+        preprocessing=feeds.input_scaling(data.train.x),
         seed=0,
     )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from bwkeras import diagnose, recalibrate
-from bwkeras.experiments import datasets, training
+from bwkeras.experiments import datasets, feeds, training
 from bwkeras.experiments.norms import Norm
 from bwkeras.layers import Uout
 from bwkeras.models import mlp
@@ -36,12 +36,12 @@ def noisy_norm(noise, name):
 
 
 def trained(data, norm, settings):
-    scaling = training.input_scaling(data.train.x)
+    scaling = feeds.input_scaling(data.train.x)
     model = mlp(
         data.input_shape, len(data.classes), norm, preprocessing=scaling, seed=settings.seed
     )
     keras.utils.set_random_seed(settings.seed)
-    return model, training.train(model, data, settings, label="").epochs[-1]
+    return model, training.train(model, feeds.InMemory(data), settings, label="").epochs[-1]
 
 
 def group_sizes(data, settings):
@@ -57,7 +57,7 @@ def group_sizes(data, settings):
         ]
         votes = sum((x.suggestion.method, x.suggestion.group_size) == key for x in layers)
         spread = f"{min(noise):.2f} to {max(noise):.2f}"
-        yield [name, spread, votes, f"{last.train_error:.1%}", f"{last.test_accuracy:.1%}"]
+        yield [name, spread, votes, f"{last['train_error']:.1%}", f"{last['test_accuracy']:.1%}"]
 
 
 def dropout(data):
@@ -66,7 +66,7 @@ def dropout(data):
         layers = diagnose(model, data.train.x, batch_size=1024, num_batches=4).layers
         shifts = ", ".join(f"{layer.variance_shift:.2f}" for layer in layers)
         flags = ", ".join(layer.shift_cause or "none" for layer in layers)
-        yield [name, shifts, flags, f"{last.test_accuracy:.1%}"]
+        yield [name, shifts, flags, f"{last['test_accuracy']:.1%}"]
 
 
 def recalibration(data):
@@ -78,7 +78,7 @@ def recalibration(data):
             model, last = trained(data, norm, replace(RUNS[1], seed=seed))
             recalibrate(model, data.train.x, batch_size=2000, verbose=False)
             guesses = model.predict(data.test.x, batch_size=2000, verbose=0).argmax(1)
-            scores.append((last.test_accuracy, np.mean(guesses == data.test.y)))
+            scores.append((last["test_accuracy"], np.mean(guesses == data.test.y)))
             errors.append(first_layer_error(model, data.train.x))
         spans = [f"{min(each):.1%} to {max(each):.1%}" for each in zip(*scores, strict=True)]
         yield [name, *spans, f"{max(errors):.0e}"]

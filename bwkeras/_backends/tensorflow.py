@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_self_adjoint_eig
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from bwkeras._backends.replicas import Replicas
@@ -31,6 +32,7 @@ _STANDARD = SimpleNamespace(
     sqrt=tf.sqrt,
     stack=tf.stack,
     sum=tf.reduce_sum,
+    tensordot=tf.tensordot,
     tril=lambda x: tf.linalg.band_part(x, -1, 0),
     unstack=tf.unstack,
     where=tf.where,
@@ -46,7 +48,9 @@ class TensorFlowNamespace(Namespace):
 
     def __init__(self) -> None:
         super().__init__(_STANDARD)
-        if tf.inside_function() and GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        graph = tf.compat.v1.get_default_graph()
+        self._in_xla = tf.inside_function() and GraphOrParentsInXlaContext(graph)
+        if self._in_xla:
             self.max_pieces = 8  # XLA takes ten times as long to compile each.
         self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
         self.tf32 = self._on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
@@ -104,6 +108,15 @@ class TensorFlowNamespace(Namespace):
         # TensorFlow fuses a product with this form of addition, and with no other.
         first, *others = (a @ b for a, b in terms)
         return sum(others, tf.nn.bias_add(first, bias))
+
+    def eigh(self, matrices: Array) -> tuple[Array, Array]:
+        if not self._in_xla:
+            return super().eigh(matrices)
+        # XLA would stop its Jacobi sweeps at 1e-6 of the matrix's norm, even in float64, which
+        # leaves small eigenvalues wrong.
+        values, vectors = xla_self_adjoint_eig(matrices, True, 100, self.epsilon(matrices))
+        shape = matrices.shape
+        return tf.ensure_shape(values, shape[:-1]), tf.ensure_shape(vectors, shape)
 
     def inverse_cholesky(self, matrices: Array) -> Array:
         identity = tf.broadcast_to(self.identity(matrices.shape[-1], matrices), matrices.shape)

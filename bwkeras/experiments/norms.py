@@ -1,6 +1,8 @@
 """Norms by name, such as `zca-16`, with the settings of the paper's classifiers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import keras
 
@@ -47,18 +49,40 @@ class Norm:
         """The authors' ridge: larger for the methods that decompose the covariance."""
         return 1e-5 if self.method in ("bn", "itn") else 1e-3
 
-    def layer(self) -> keras.layers.Layer:
-        """Return a new layer, without recovery. The `bn` baseline is Keras's own layer."""
-        if self.method == "bn":
-            return keras.layers.BatchNormalization(
-                momentum=MOMENTUM, epsilon=self.epsilon, center=False, scale=False
-            )
-        return BatchWhitening(
-            momentum=MOMENTUM,
-            epsilon=self.epsilon,
-            center=False,
-            scale=False,
+    def layer(
+        self,
+        recovery: str | None = None,
+        *,
+        momentum: float = MOMENTUM,
+        iterations: int = ITERATIONS,
+        synchronized: bool = False,
+        whitening: Callable[..., keras.Layer] | None = None,
+    ) -> keras.layers.Layer:
+        """Return a new layer. The `bn` baseline is Keras's own, unless it has to color.
+
+        `whitening` stands in for `BatchWhitening` in every method but `bn`.
+        """
+        common: dict[str, Any] = {
+            "momentum": momentum,
+            "epsilon": self.epsilon,
+            "synchronized": synchronized,
+        }
+        common |= dict.fromkeys(("center", "scale"), recovery is not None)
+        if self.method == "bn" and recovery != "coloring":
+            return keras.layers.BatchNormalization(**common)
+        return (whitening if whitening and self.method != "bn" else BatchWhitening)(
             method=self.method,
             group_size=self.group_size,
-            iterations=ITERATIONS,
+            iterations=iterations,
+            recovery=recovery or "scale_shift",
+            **common,
         )
+
+
+def title(name: str) -> str:
+    """A norm's name as the paper writes it.
+
+    >>> title("itn-64"), title("zca")
+    ('ItN-64', 'ZCA')
+    """
+    return name.upper().replace("ITN", "ItN")

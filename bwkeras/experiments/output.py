@@ -1,10 +1,12 @@
 """The output folder: checked before any work, and never left with a half-written file."""
 
 import itertools
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from bwkeras.experiments.errors import UserError
 
@@ -39,3 +41,9 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_json(path: Path, document: Any) -> None:
+    """Write strict JSON, atomically."""
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")

@@ -5,6 +5,7 @@ from itertools import cycle
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from bwkeras.experiments import norms
 from bwkeras.experiments.results import Comparison
 from bwkeras.experiments.style import COLORS, MARKERS, panels
 
@@ -16,13 +17,13 @@ def curves(comparison: Comparison) -> Figure:
     for (norm, history), color, marker in zip(
         comparison.histories.items(), cycle(COLORS), cycle(MARKERS)
     ):
-        label = norm.name.upper().replace("ITN", "ItN")
+        label = norms.title(norm.name)
         if history.diverged_in_epoch is not None:
             label += f" (diverged in epoch {history.diverged_in_epoch})"
-        numbers = [epoch.epoch for epoch in history.epochs]
+        numbers = [epoch["epoch"] for epoch in history.epochs]
         for axes, values in (
-            (error_axes, [epoch.train_error for epoch in history.epochs]),
-            (accuracy_axes, [epoch.test_accuracy for epoch in history.epochs]),
+            (error_axes, [epoch["train_error"] for epoch in history.epochs]),
+            (accuracy_axes, [epoch["test_accuracy"] for epoch in history.epochs]),
         ):
             axes.plot(
                 numbers,
@@ -44,8 +45,9 @@ def curves(comparison: Comparison) -> Figure:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
     error_axes.set_ylim(bottom=0)
     error_axes.legend(frameon=False)
+    model = comparison.network.model.upper().replace("RESNET", "ResNet-")
     figure.suptitle(
-        f"MLP on {comparison.data.name}: SGD at rate {settings.learning_rate:g}, "
+        f"{model} on {comparison.data.name}: SGD at rate {settings.learning_rate:g}, "
         f"batch {settings.batch_size}",
         parse_math=False,
     )

@@ -1,6 +1,5 @@
 """The results of a comparison, as JSON and as a table."""
 
-import json
 import platform
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
@@ -10,10 +9,15 @@ from typing import Any
 import keras
 
 from bwkeras.experiments.datasets import Dataset
+from bwkeras.experiments.fitting import Course
+from bwkeras.experiments.networks import Network
 from bwkeras.experiments.norms import MOMENTUM, Norm
-from bwkeras.experiments.training import History, Settings
+from bwkeras.experiments.training import Settings
+
+Json = dict[str, Any]
 
 FORMAT_VERSION = 1
+_SETTINGS = ("epochs", "batch_size", "learning_rate", "sgd_momentum", "seed")
 
 
 def versions() -> dict[str, str]:
@@ -39,17 +43,18 @@ class Comparison:
     data: Dataset
     settings: Settings
     norms: list[Norm]
-    histories: dict[Norm, History] = field(default_factory=dict)
+    network: Network
+    histories: dict[Norm, Course] = field(default_factory=dict)
 
-    def to_json(self) -> str:
-        """Return the text of `results.json`."""
-        document = {
+    def document(self) -> dict[str, Any]:
+        """Return the contents of `results.json`."""
+        return {
             "format_version": FORMAT_VERSION,
             "complete": len(self.histories) == len(self.norms),
             "settings": {
-                "model": "mlp",
+                **asdict(self.network),
                 "norms": [norm.name for norm in self.norms],
-                **asdict(self.settings),
+                **{name: getattr(self.settings, name) for name in _SETTINGS},
                 "momentum": MOMENTUM,
                 "backend": keras.backend.backend(),
             },
@@ -63,7 +68,6 @@ class Comparison:
             "versions": versions(),
             "runs": [_run(norm, history) for norm, history in self.histories.items()],
         }
-        return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
     def to_table(self) -> str:
         """Return each norm's last epoch, one line a norm."""
@@ -72,8 +76,8 @@ class Comparison:
         for norm, history in self.histories.items():
             if history.diverged_in_epoch is None:
                 last = history.epochs[-1]
-                cells = (
-                    f"{last.train_loss:10.4g}  {last.train_error:11.2%}  {last.test_accuracy:13.2%}"
+                cells = "{train_loss:10.4g}  {train_error:11.2%}  {test_accuracy:13.2%}".format(
+                    **last
                 )
             else:
                 cells = f"diverged in epoch {history.diverged_in_epoch}"
@@ -81,7 +85,7 @@ class Comparison:
         return "\n".join(lines)
 
 
-def _run(norm: Norm, history: History) -> dict[str, Any]:
+def _run(norm: Norm, history: Course) -> dict[str, Any]:
     finished = history.diverged_in_epoch is None
     return {
         "norm": norm.name,

@@ -1,19 +1,19 @@
-"""Train the paper's MLP once per norm, and compare the results."""
+"""Train one of the paper's classifiers once per norm, and compare the results."""
 
 import argparse
 import math
 import textwrap
-import warnings
 from pathlib import Path
 
-from bwkeras.experiments import datasets, flags, output, plot, training
+from bwkeras.experiments import datasets, feeds, flags, output, plot, training
 from bwkeras.experiments.errors import UserError
+from bwkeras.experiments.networks import WIDTHS, Network
 from bwkeras.experiments.norms import Norm
 from bwkeras.experiments.results import Comparison, model_file
-from bwkeras.models import mlp
 
 _DEFAULT_NORMS = ("bn", "zca-16", "cd-16", "itn-64")
-_WIDTH = 256
+# The paper's batch size, learning rate and momentum.
+_MLP_SGD, _CONVOLUTIONAL_SGD = (training.PAPER_BATCH_SIZE, 1.0, 0.0), (256, 0.1, 0.9)
 _RESULTS = "results.json"
 _CURVES = "curves.png"
 
@@ -25,6 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="digits",
         help=f"{', '.join(datasets.NAMES)}, a folder of IDX files, an .npz file, or a folder of "
         "images by class (default: digits, which needs no download)",
+    )
+    parser.add_argument(
+        "--model", type=str.lower, choices=WIDTHS, default="mlp", help="(default: mlp)"
+    )
+    parser.add_argument(
+        "--width",
+        type=flags.integer(1),
+        metavar="N",
+        help="of the first layer (default: 256 for the MLP, and 64 for the others)",
+    )
+    parser.add_argument(
+        "--placement",
+        type=str.upper,
+        choices=("A", "B", "C"),
+        help="a ResNet's whitening: the stem; also the features; also each block (default: A)",
     )
     parser.add_argument(
         "--norm",
@@ -44,10 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=flags.integer(2),
         metavar="N",
-        help=f"(default: {training.PAPER_BATCH_SIZE}, or less on a small data set)",
+        help="(default: 1024 for the MLP and 256 for the others, or less on a small data set)",
     )
     parser.add_argument(
-        "--learning-rate", type=_rate, default=1.0, metavar="RATE", help="of plain SGD (default: 1)"
+        "--learning-rate",
+        type=_rate,
+        metavar="RATE",
+        help="of SGD (default: 1 for the MLP; 0.1 with momentum 0.9 for the others)",
     )
     flags.add_image_size(parser)
     flags.add_seed(parser, "the initial weights, the batches and any split")
@@ -57,19 +75,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Check everything that can be checked, then train, saving after each norm."""
     norms = list(dict.fromkeys(arguments.norm or map(Norm.parse, _DEFAULT_NORMS)))
+    name = arguments.model
+    if arguments.placement and not name.startswith("resnet"):
+        raise UserError("--placement applies only to --model resnet18 and resnet50")
+    network = Network(name, arguments.width or WIDTHS[name], arguments.placement or "A")
     data = datasets.load(arguments.data, seed=arguments.seed, image_size=arguments.image_size)
-    batch_size = arguments.batch_size or training.default_batch_size(len(data.train))
+    if name != "mlp":
+        feeds.require_images(data)
+    largest, rate, momentum = _MLP_SGD if name == "mlp" else _CONVOLUTIONAL_SGD
+    batch_size = arguments.batch_size or training.default_batch_size(len(data.train), largest)
     if batch_size > len(data.train):
         raise UserError(
             f"--batch-size {batch_size} is more than the {len(data.train)} training samples"
         )
     epochs = arguments.epochs or training.default_epochs(len(data.train) // batch_size)
-    settings = training.Settings(epochs, batch_size, arguments.learning_rate, arguments.seed)
+    rate = arguments.learning_rate or rate
+    settings = training.Settings(epochs, batch_size, rate, arguments.seed, momentum)
     folder = arguments.out or output.unused_folder(data.name)
     file_names = [_RESULTS, _CURVES, *map(model_file, norms)]
     output.prepare(folder, file_names, overwrite=arguments.overwrite)
 
-    comparison = Comparison(data, settings, norms)
+    comparison = Comparison(data, settings, norms, network)
     _introduce(comparison)
     try:
         for norm in norms:
@@ -96,8 +122,10 @@ def _introduce(comparison: Comparison) -> None:
     )
     for note in data.notes:
         print(f"Note: {note}.")
-    for norm in comparison.norms:
-        group_size = min(norm.group_size or _WIDTH, _WIDTH)
+    width = comparison.network.width
+    # In a convolution every position is a sample.
+    for norm in comparison.norms if comparison.network.model == "mlp" else ():
+        group_size = min(norm.group_size or width, width)
         if norm.method != "bn" and settings.batch_size <= group_size:
             print(
                 f"Note: {norm.name} whitens {group_size} features from {settings.batch_size} "
@@ -111,20 +139,12 @@ def _introduce(comparison: Comparison) -> None:
 
 
 def _train_and_save(norm: Norm, comparison: Comparison, folder: Path) -> None:
-    data, settings = comparison.data, comparison.settings
-    model = mlp(
-        data.input_shape,
-        len(data.classes),
-        norm.layer,
-        width=_WIDTH,
-        preprocessing=training.input_scaling(data.train.x),
-        seed=settings.seed,
+    feed, settings = feeds.InMemory(comparison.data), comparison.settings
+    model = comparison.network.build(
+        feed.shape, feed.num_classes, norm, feed.scaling(), settings.seed
     )
     width = max(len(other.name) for other in comparison.norms)
-    with warnings.catch_warnings():
-        # The introduction has said this once; the layers would say it across the progress bar.
-        warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
-        history = training.train(model, data, settings, label=norm.name.rjust(width))
+    history = training.train(model, feed, settings, label=norm.name.rjust(width))
     if history.diverged_in_epoch is None:
         with output.replacing(folder / model_file(norm)) as path:
             model.save(path)
@@ -132,8 +152,7 @@ def _train_and_save(norm: Norm, comparison: Comparison, folder: Path) -> None:
         # Under --overwrite, an earlier run's model would pass for this one's.
         (folder / model_file(norm)).unlink(missing_ok=True)
     comparison.histories[norm] = history
-    with output.replacing(folder / _RESULTS) as path:
-        path.write_text(comparison.to_json(), encoding="utf-8")
+    output.write_json(folder / _RESULTS, comparison.document())
     with output.replacing(folder / _CURVES) as path:
         plot.curves(comparison).savefig(path)
 

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from bwkeras._backends import backend
 from bwkeras.layers import _exporting
 from bwref import _running
-from bwref._algorithm import Algorithm
+from bwref._algorithm import Algorithm, Statistics
 from bwref._groups import Groups
-from bwref._namespaces import Array
+from bwref._moments import Pool
+from bwref._namespaces import Array, Namespace
 from bwref._running import RunningState
 from bwref._settings import (
     MAX_ENTRIES,
@@ -166,7 +167,7 @@ class BatchWhitening(keras.layers.Layer):
             )
         self.moving_mean = self._add_statistic("moving_mean", (features,), "zeros")
         name = f"moving_{self.estimate}"
-        setattr(self, name, self._add_statistic(name, groups.shape, _identities))
+        setattr(self, name, self._add_statistic(name, groups.shape, identities))
         self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={self.axis: features})
 
     def _add_statistic(self, name: str, shape: tuple[int, ...], initializer: Any) -> Any:
@@ -215,12 +216,15 @@ class BatchWhitening(keras.layers.Layer):
             self._warned = warn_if_few_samples(count, algorithm.groups, stacklevel=1)
 
         y, statistics = algorithm.train(x, gamma, beta, mask)
-        state = _running.updated_state(
-            xp, settings, state, statistics, None if self.synchronized else pool
-        )
+        self._learn(xp, state, statistics, None if self.synchronized else pool)
+        return y
+
+    def _learn(
+        self, xp: Namespace, state: RunningState, batch: Statistics, pool: Pool | None
+    ) -> None:
+        state = _running.updated_state(xp, self._settings, state, batch, pool)
         self.moving_mean.assign(state.mean)
         self._moving_matrix.assign(state.matrix)
-        return y
 
     def _infer(
         self, x: Array, state: RunningState, gamma: Array, beta: Array, mask: Array
@@ -230,14 +234,16 @@ class BatchWhitening(keras.layers.Layer):
         if _exporting.is_exporting():
             whitening = xp.scalar(_exporting.untraced(self._estimates)[1], x)
         else:
-            whitening = _running.estimated_whitening(xp, settings, self._groups, state.matrix)
+            whitening = self._estimated_whitening(xp, state.matrix)
         return algorithm.infer(x, state.mean, whitening, gamma, beta, mask)
+
+    def _estimated_whitening(self, xp: Namespace, matrix: Array) -> Array:
+        return _running.estimated_whitening(xp, self._settings, self._groups, matrix)
 
     def _estimates(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The mean and the G that inference goes by, as this backend computes them."""
         matrix = backend.tensor(self._moving_matrix, self._statistics_dtype)
-        xp = backend.namespace(matrix)
-        whitening = _running.estimated_whitening(xp, self._settings, self._groups, matrix)
+        whitening = self._estimated_whitening(backend.namespace(matrix), matrix)
         return self.moving_mean.numpy(), keras.ops.convert_to_numpy(whitening)
 
     def _check_mask(self, input_shape: tuple[Any, ...], mask_shape: tuple[Any, ...]) -> None:
@@ -260,5 +266,5 @@ class BatchWhitening(keras.layers.Layer):
         return config
 
 
-def _identities(shape: tuple[int, int, int], dtype: str) -> Array:
+def identities(shape: tuple[int, int, int], dtype: str) -> Array:
     return keras.ops.tile(keras.ops.eye(shape[-1], dtype=dtype)[None], (shape[0], 1, 1))

@@ -1,16 +1,17 @@
 """The paper's multilayer perceptron."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
-import numpy as np
+
+from bwkeras.models._parts import Norm, Parts
 
 
 def mlp(
     input_shape: Sequence[int],
     num_classes: int,
-    norm: Callable[[], keras.layers.Layer],
+    norm: Norm,
     *,
     width: int = 256,
     depth: int = 4,
@@ -41,23 +42,14 @@ def mlp(
     Reference:
         Huang et al., "An Investigation into the Stochasticity of Batch Whitening", CVPR 2020.
     """
-    rng = np.random.default_rng(seed)
+    parts = Parts(seed)
     layers = [keras.Input(tuple(input_shape))]
     if preprocessing is not None:
         layers.append(preprocessing)
     layers.append(keras.layers.Flatten())
     fan_in = math.prod(input_shape)
     for _ in range(depth):
-        layers += [_dense(fan_in, width, rng), norm(), keras.layers.ReLU()]
+        layers += [parts.dense(fan_in, width), norm(), keras.layers.ReLU()]
         fan_in = width
-    layers.append(_dense(fan_in, num_classes, rng))
+    layers.append(parts.logits(fan_in, num_classes))
     return keras.Sequential(layers, name="mlp")
-
-
-def _dense(fan_in: int, units: int, rng: np.random.Generator) -> keras.layers.Dense:
-    bound = 1 / math.sqrt(fan_in)
-    kernel, bias = (
-        keras.initializers.RandomUniform(-bound, bound, seed=int(seed))
-        for seed in rng.integers(2**30, size=2)
-    )
-    return keras.layers.Dense(units, kernel_initializer=kernel, bias_initializer=bias)

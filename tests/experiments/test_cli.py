@@ -60,6 +60,9 @@ def test_a_comparison_and_its_files(capsys, monkeypatch):
     assert (document["format_version"], document["complete"]) == (1, True)
     assert document["settings"] == {
         "model": "mlp",
+        "width": 256,
+        "placement": "A",
+        "sgd_momentum": 0.0,
         "norms": ["bn", "cd-4"],
         "epochs": 8,
         "batch_size": 32,
@@ -105,7 +108,9 @@ def test_a_diverged_norm_is_reported_and_the_next_goes_on(capsys, monkeypatch):
     # At this rate the network blows up unless it is normalized, so take one norm's layers away.
     layer = Norm.layer
     monkeypatch.setattr(
-        Norm, "layer", lambda norm: layer(norm) if norm.method == "bn" else keras.layers.Identity()
+        Norm,
+        "layer",
+        lambda norm, **_: layer(norm) if norm.method == "bn" else keras.layers.Identity(),
     )
     Path("out").mkdir()
     Path("out/pca.keras").write_text("from an earlier run")

@@ -7,8 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax
 
 from bwkeras.experiments.datasets import Dataset, Samples
+from bwkeras.experiments.feeds import InMemory, input_scaling, order
 from bwkeras.experiments.norms import Norm
-from bwkeras.experiments.training import Settings, batches, input_scaling, train
+from bwkeras.experiments.training import Settings, train
 from bwkeras.models import mlp
 
 
@@ -82,25 +83,23 @@ def test_input_scaling(x, expected):
 
 
 def test_batches_are_full_distinct_and_seeded():
-    def order(seed, epoch):
-        return np.stack(list(batches(33, Settings(1, 8, 1.0, seed), epoch)))
-
-    assert order(0, 1).shape == (4, 8)
-    assert len(np.unique(order(0, 1))) == 32
-    assert_array_equal(order(0, 1), order(0, 1))
-    assert not np.array_equal(order(0, 1), order(0, 2))
-    assert not np.array_equal(order(0, 1), order(1, 1))
+    first, later, reseeded, again = (order(33, 4, 8, *x) for x in [(0, 1), (0, 2), (1, 1), (0, 1)])
+    assert first.shape == (4, 8)
+    assert len(np.unique(first)) == 32
+    assert_array_equal(first, again)
+    assert not np.array_equal(first, later)
+    assert not np.array_equal(first, reseeded)
 
 
 def test_history_equals_softmax_regression_in_numpy():
     data, settings = blobs(50), Settings(epochs=3, batch_size=16, learning_rate=0.5, seed=4)
     model = mlp((5,), 3, keras.layers.Identity, depth=0, seed=0)
     [(kernel, bias)] = dense_weights(model)
-    history = train(model, data, settings, "linear")
-    assert [epoch.epoch for epoch in history.epochs] == [1, 2, 3]
+    history = train(model, InMemory(data), settings, "linear")
+    assert [epoch["epoch"] for epoch in history.epochs] == [1, 2, 3]
     for epoch in history.epochs:
         losses, errors = [], []
-        for indices in batches(50, settings, epoch.epoch):
+        for indices in order(50, 3, 16, 4, epoch["epoch"]):
             x, y = data.train.x[indices], data.train.y[indices]
             log_p = log_softmax(x @ kernel + bias, axis=1)
             losses.append(-log_p[np.arange(16), y].mean())
@@ -108,13 +107,13 @@ def test_history_equals_softmax_regression_in_numpy():
             gradient = (np.exp(log_p) - np.eye(3)[y]) / 16
             kernel, bias = kernel - 0.5 * x.T @ gradient, bias - 0.5 * gradient.sum(axis=0)
         accuracy = np.mean((data.test.x @ kernel + bias).argmax(axis=1) == data.test.y)
-        assert epoch.train_loss == pytest.approx(np.mean(losses), rel=1e-4)
-        assert epoch.train_error == pytest.approx(np.mean(errors))
-        assert epoch.test_accuracy == pytest.approx(accuracy)
+        assert epoch["train_loss"] == pytest.approx(np.mean(losses), rel=1e-4)
+        assert epoch["train_error"] == pytest.approx(np.mean(errors))
+        assert epoch["test_accuracy"] == pytest.approx(accuracy)
 
 
 def test_an_overflowed_variance_is_divergence_though_the_loss_is_finite():
     model = mlp((5,), 3, Norm.parse("bn").layer, width=4, depth=1, seed=0)
     model.layers[1].kernel.assign(1e25 * model.layers[1].kernel)
-    history = train(model, blobs(32), Settings(2, 32, 1.0, 0), "bn")
+    history = train(model, InMemory(blobs(32)), Settings(2, 32, 1.0, 0), "bn")
     assert (history.diverged_in_epoch, history.epochs) == (1, [])

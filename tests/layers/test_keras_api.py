@@ -34,7 +34,7 @@ def images(rng, count=64):
 
 
 def test_public_names():
-    assert bwkeras.layers.__all__ == ["BatchWhitening", "Uout"]
+    assert bwkeras.layers.__all__ == ["BatchWhitening", "ConditionalColoring", "Uout", "Whitening"]
     assert all(hasattr(bwkeras, name) for name in bwkeras.__all__)
 
 

@@ -28,13 +28,26 @@ _BACKGROUND = (128, 128, 128, 255)
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
-def read(folder: Path, side: int | None) -> Raw:
-    """Read `CLASS/*`, or `train/CLASS/*` and `test/CLASS/*`, as 8-bit images of one shape."""
+def listing(folder: Path) -> tuple[list[dict[Path, str]], tuple[str, ...]]:
+    """Each image's class in `CLASS/*`, or in `train/CLASS/*` and `test/CLASS/*`; and notes."""
     roots, notes = _roots(folder)
     skipped: list[Path] = []
     parts = [_list_images(root, skipped) for root in roots]
     if skipped:
         notes += (f"skipped {len(skipped):,} file(s) of no known image type, such as {skipped[0]}",)
+    return parts, notes
+
+
+def decoded(path: Path, mode: str) -> Image.Image:
+    """The image upright, opaque and in 8 bits."""
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return _opaque_8_bit(image).convert(mode)
+
+
+def read(folder: Path, side: int | None) -> Raw:
+    """Read a folder's images as 8-bit arrays of one shape."""
+    parts, notes = listing(folder)
     paths = [path for part in parts for path in part]
     shape = _shape(paths, side)
     limits.check_sample_values(math.prod(shape))
@@ -137,9 +150,7 @@ def _decode(paths: list[Path], shape: tuple[int, ...]) -> NDArray[np.uint8]:
     x = np.empty((len(paths), *shape), np.uint8)
     mode = "L" if len(shape) == 2 else "RGB"
     for index, path in enumerate(_progress(paths, "Reading images")):
-        with _opened(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            x[index] = np.asarray(_opaque_8_bit(image).convert(mode).resize((shape[1], shape[0])))
+        x[index] = np.asarray(decoded(path, mode).resize((shape[1], shape[0])))
     return x
 
 

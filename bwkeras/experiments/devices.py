@@ -1,0 +1,44 @@
+"""Training on every visible GPU, in the precision asked for."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+
+POLICIES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
+
+_NAME = keras.backend.backend()
+_native = importlib.import_module(_NAME)
+
+
+def accelerators() -> list[Any]:
+    if _NAME == "tensorflow":
+        return list(_native.config.list_logical_devices("GPU"))
+    if _NAME == "jax":
+        return [device for device in _native.devices() if device.platform != "cpu"]
+    # PyTorch needs a process for each GPU, so it trains on one.
+    return ["cuda"] if _native.cuda.is_available() else []
+
+
+def resolve(policy: str) -> str:
+    """`auto` is mixed precision where that is faster. Bfloat16 needs no loss scaling."""
+    if policy != "auto":
+        return policy
+    return "mixed_bfloat16" if accelerators() else "float32"
+
+
+@contextmanager
+def scope(policy: str) -> Iterator[bool]:
+    """Models built in here use `policy` and all GPUs. Yields whether norms must synchronize."""
+    found = accelerators()
+    with ExitStack() as stack:
+        stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+        keras.config.set_dtype_policy(policy)
+        mirrored = len(found) > 1 and _NAME == "tensorflow"
+        if mirrored:
+            stack.enter_context(_native.distribute.MirroredStrategy(found).scope())
+        elif len(found) > 1:
+            stack.enter_context(keras.distribution.DataParallel(devices=found).scope())
+        yield mirrored
