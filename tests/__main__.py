@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 KERAS_TESTS = [
-    *("tests/layers", "tests/analysis", "tests/surgery", "tests/experiments/test_training.py"),
-    "bwkeras",
+    *("tests/layers", "tests/analysis", "tests/surgery", "tests/models"),
+    *("tests/experiments/test_training.py", "bwkeras"),
 ]
 RUNS = {
     "tensorflow": [],

@@ -104,6 +104,14 @@ def test_digits_are_the_default_and_point_to_a_larger_set(capsys):
     assert results("runs/digits")["runs"][0]["epochs"][-1]["test_accuracy"] > 0.9
 
 
+def test_another_model():
+    flags = "--model ResNet18 --placement b --width 2 --norm cd --epochs 1 --batch-size 512"
+    assert main(["train", *flags.split()]) == 0
+    model = keras.saving.load_model("runs/digits/cd.keras")
+    widths = [x.output.shape[-1] for x in model.layers if type(x).__name__ == "BatchWhitening"]
+    assert (widths, results("runs/digits")["settings"]["learning_rate"]) == ([2, 16], 0.1)
+
+
 def test_a_diverged_norm_is_reported_and_the_next_goes_on(capsys, monkeypatch):
     # At this rate the network blows up unless it is normalized, so take one norm's layers away.
     layer = Norm.layer
@@ -174,6 +182,8 @@ def test_a_failed_write_leaves_the_earlier_file(capsys, monkeypatch):
         ("bn --learning-rate fast", 2, "--learning-rate: must be a positive number"),
         ("bn --fast", 2, "unrecognized arguments: --fast"),
         ("bn --batch-size 201", 1, "more than the 200 training samples"),
+        ("bn --model vgg", 1, "this model needs images"),
+        ("bn --placement B", 1, "applies only to --model resnet18"),
         ("bn --data absent.npz", 1, "'absent.npz' is not an existing path"),
         ("bn --out table.npz", 1, "cannot write to the folder table.npz"),
         ("bn --out table.npz/below", 1, "cannot write to the folder"),

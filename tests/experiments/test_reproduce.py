@@ -1,4 +1,4 @@
-"""`bwkeras reproduce`, at settings small enough for a test."""
+"""`bwkeras reproduce` and the recipes that train nothing, at settings small enough for a test."""
 
 import json
 from dataclasses import replace
@@ -22,11 +22,12 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, recipe in RECIPES.items():
+    for name in SMALL:
+        recipe = RECIPES[name]
         monkeypatch.setitem(RECIPES, name, replace(recipe, settings=recipe.settings | SMALL[name]))
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", SMALL)
 def test_recipe_writes_its_numbers_figure_and_claims(capsys, name):
     assert main(["reproduce", name]) == 0
     document = json.loads(Path(f"runs/{name}/{name}.json").read_text(), parse_constant=pytest.fail)
@@ -63,7 +64,7 @@ def test_the_seed_decides_the_numbers():
 
 def test_list_and_bad_names(capsys):
     assert main(["reproduce", "--list"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(SMALL)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(RECIPES)
     assert (main(["reproduce"]), main(["reproduce", "figure0"])) == (1, 2)
     assert all("figure1, figure2" in line for line in capsys.readouterr().err.splitlines())
     assert not Path("runs").exists()

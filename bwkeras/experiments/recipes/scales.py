@@ -93,10 +93,10 @@ VGG = (
     },
 )
 RESNET18 = (
-    {**_RESNET, "width": 16, "group_sizes": [16], "itn_group_size": 64},
+    {**_RESNET, "width": 8, "group_sizes": [8], "itn_group_size": 32},
     {**_IMAGENET, "group_sizes": [16, 64]},
 )
-RESNET50 = ({**_RESNET, "width": 8, "itn_group_size": 32}, _IMAGENET)
+RESNET50 = ({**_RESNET, "width": 8, "itn_group_size": 32, "steps": 300}, _IMAGENET)
 STABILITY = (
     {
         **_GAN,
@@ -105,7 +105,7 @@ STABILITY = (
         "width": 32,
         "group_size": 8,
         "epochs": 2,
-        "steps": 400,
+        "steps": 300,
         "learning_rates": [2e-4, 1e-3],
         "adams": [[0.0, 0.9, 1], [0.5, 0.999, 1]],
     },
@@ -125,7 +125,7 @@ LARGER_GANS = (
         "group_size": 8,
         "steps": 100,
         "dcgan_width": 64,
-        "dcgan_epochs": 10,
+        "dcgan_epochs": 6,
         "resnet_width": 16,
         "resnet_epochs": 4,
         "resnet_n_dis": 1,
@@ -149,7 +149,7 @@ CONDITIONAL = (
         "image_size": 24,
         "learning_rate": 1e-3,
         "width": 64,
-        "epochs": 4,
+        "epochs": 3,
         "steps": 500,
     },
     {key: value for key, value in _CIFAR_GAN.items() if key != "group_size"}
