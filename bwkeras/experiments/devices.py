@@ -3,9 +3,12 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import keras
+import numpy as np
+from numpy.typing import NDArray
 
 POLICIES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
@@ -29,6 +32,19 @@ def resolve(policy: str) -> str:
     return "mixed_bfloat16" if accelerators() else "float32"
 
 
+@cache
+def strategy(*devices: Any) -> Any:
+    """A second strategy in one process would number its exchanges as the first did, and fail."""
+    return _native.distribute.MirroredStrategy(list(devices))
+
+
+def predict(model: keras.Model, x: NDArray[Any]) -> NDArray[Any]:
+    """JAX needs an equal share for each device, and TensorFlow returns a copy from each."""
+    count = len(accelerators()) or 1
+    filled = np.resize(x, (len(x) + -len(x) % count, *x.shape[1:]))
+    return np.asarray(model.predict_on_batch(filled))[: len(x)]
+
+
 @contextmanager
 def scope(policy: str) -> Iterator[bool]:
     """Models built in here use `policy` and all GPUs. Yields whether norms must synchronize."""
@@ -38,7 +54,7 @@ def scope(policy: str) -> Iterator[bool]:
         keras.config.set_dtype_policy(policy)
         mirrored = len(found) > 1 and _NAME == "tensorflow"
         if mirrored:
-            stack.enter_context(_native.distribute.MirroredStrategy(found).scope())
+            stack.enter_context(strategy(*found).scope())
         elif len(found) > 1:
             stack.enter_context(keras.distribution.DataParallel(devices=found).scope())
         yield mirrored

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from bwkeras.experiments import estimates, feeds, fitting
+from bwkeras.experiments import devices, estimates, feeds, fitting
 
 PAPER_BATCH_SIZE = 1024
 _SMALLEST_DEFAULT_BATCH_SIZE = 32
@@ -123,7 +123,7 @@ def _accuracy(model: keras.Model, feed: feeds.Feed, settings: Settings) -> float
     right = []
     # Each call solves for the whitening matrices, so tiny batches would be slow.
     for x, y in itertools.islice(feed.test(max(settings.batch_size, 250)), settings.steps):
-        logits = np.asarray(model.predict_on_batch(x))
+        logits = devices.predict(model, x)
         fitting.require_finite(logits)
         right.append(logits.argmax(axis=1) == y)
     return float(np.concatenate(right).mean())

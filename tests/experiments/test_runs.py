@@ -13,6 +13,7 @@ from bwkeras.experiments import devices, estimates, fitting, runs, training
 from bwkeras.experiments.errors import UserError
 from bwkeras.experiments.recipes import scales
 from bwkeras.layers import BatchWhitening
+from tests.layers.on_tensorflow import native  # noqa: F401  (It makes two logical devices.)
 from tests.oracle import assert_close
 
 CLASSIFIER = {

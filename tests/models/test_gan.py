@@ -3,59 +3,21 @@
 import keras
 import numpy as np
 import pytest
-from scipy.special import expit
 
 from bwkeras import models
 from bwkeras.layers import BatchWhitening
 from bwkeras.models._spectral import SpectralLinear
-from tests.layers.harness import run, to_numpy
+from tests.layers.harness import to_numpy
+from tests.models.linear_gan import COSTS, assert_follows_numpy, linear_gan
 from tests.oracle import assert_close
 
 SHAPE = (8, 8, 1)
-# The cost of a logit that should be high, and its slope: to the discriminator, then the generator.
-SOFTPLUS = (lambda t: np.logaddexp(0, -t), lambda t: -expit(-t))
-COSTS = {
-    "hinge": (
-        (lambda t: np.maximum(0, 1 - t), lambda t: -1.0 * (t < 1)),
-        (np.negative, lambda t: -1),
-    ),
-    "non_saturating": (SOFTPLUS, SOFTPLUS),
-}
-
-
-def linear_gan(**arguments):
-    """Its generator ignores the noise, so that NumPy can follow it."""
-    generator = keras.Sequential(
-        [keras.Input((1,)), keras.layers.Rescaling(0), keras.layers.Dense(2)]
-    )
-    discriminator = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
-    generator.layers[-1].bias.assign([0.3, -0.2])
-    discriminator.set_weights([np.array([[0.9], [-0.4]])])
-    return models.GAN(generator, discriminator, **arguments)
 
 
 def small_gan(num_classes):
     shared = {"width": 8, "num_classes": num_classes, "seed": 0}
     generator = models.generator(SHAPE, lambda: BatchWhitening(iterations=2), **shared)
     return models.GAN(generator, models.discriminator(SHAPE, **shared), batch_size=16, seed=0)
-
-
-def assert_follows_numpy(gan, loss):
-    real = np.random.default_rng(0).normal(1, 1, (3, 12, 2))
-    history = gan.fit(real.reshape(-1, 2), batch_size=12, shuffle=False, verbose=0).history
-
-    (cost, slope), (generator_cost, generator_slope) = COSTS[loss]
-    fake, w, d_losses, g_losses = np.array([0.3, -0.2]), np.array([0.9, -0.4]), [], []
-    for batch in real:
-        for part in (batch[start :: gan.n_dis] for start in range(gan.n_dis)):
-            d_losses.append(cost(part @ w).mean() + cost(-fake @ w))
-            w = w - 0.2 * (slope(part @ w) @ part / len(part) - slope(-fake @ w) * fake)
-        g_losses.append(generator_cost(fake @ w))
-        fake = fake - 0.1 * generator_slope(fake @ w) * w
-    assert_close(gan.discriminator.get_weights()[0].ravel(), w, 1e-5)
-    assert_close(gan.sample(1)[0], fake, 1e-5)
-    assert history["discriminator_loss"] == pytest.approx([np.mean(d_losses)], rel=1e-4)
-    assert history["generator_loss"] == pytest.approx([np.mean(g_losses)], rel=1e-4)
 
 
 @pytest.mark.parametrize("n_dis", [1, 3])
@@ -113,7 +75,10 @@ def test_spectral_norm_and_its_gradient_equal_the_svd(rng):
     assert_close(to_numpy(layer(x)), x @ kernel / norm, 1e-5)
     plain = x.T @ dy
     expected = (plain - np.sum(plain * kernel) / norm * np.outer(left[:, 0], right[0])) / norm
-    assert_close(run(layer, x, dy).d_weights[0], expected, 1e-4)
+    model = keras.Sequential([layer])
+    model.compile(keras.optimizers.SGD(1.0), lambda dy, y: keras.ops.sum(dy * y))
+    model.train_on_batch(x, dy)
+    assert_close(kernel - layer.kernel.numpy(), expected, 1e-4)
 
 
 def test_mistakes():

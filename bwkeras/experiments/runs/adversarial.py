@@ -53,13 +53,13 @@ def _train(workspace: Workspace, settings: Json, label: str, folder: Path) -> Js
             label=label,
             backups=folder / BACKUPS,
         )
-        if course.diverged_in_epoch:
-            return vars(course)
-        try:
-            result = _score(gan, workspace, settings)
-        except fitting.Diverged:
-            return {**vars(course), "diverged_in_epoch": epochs}
-        grid = gan.sample_grid(min(feed.num_classes, 10) if gan.conditional else 10, 10)
+    if course.diverged_in_epoch:
+        return vars(course)
+    try:
+        result = _score(gan, workspace, settings)
+    except fitting.Diverged:
+        return {**vars(course), "diverged_in_epoch": epochs}
+    grid = gan.sample_grid(min(feed.num_classes, 10) if gan.conditional else 10, 10)
     with output.replacing(folder / SAMPLES) as path:
         Image.fromarray(grid if grid.shape[-1] == 3 else grid[..., 0]).save(path)
     save_model(estimates.copy_weights(gan.generator, _generator(feed, settings)), folder)

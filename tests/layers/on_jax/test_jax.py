@@ -5,7 +5,9 @@ import keras
 import numpy as np
 import pytest
 
+from bwkeras.experiments import datasets, devices, feeds, training
 from bwkeras.layers import BatchWhitening
+from bwkeras.models import mlp
 from tests import oracle
 from tests.layers import replicas
 from tests.layers.harness import native, run, statistics
@@ -45,6 +47,22 @@ def test_shards_with_unequal_numbers_of_samples(distribution, method):
     expected = jax.tree.leaves(scenario.on_one_device())
     for pair in zip([y, dx, *d_weights, *statistics(layer)], expected, strict=True):
         assert_close(*pair, 1e-4)
+
+
+def test_the_experiments_train_on_two_devices_as_on_one(monkeypatch):
+    feed = feeds.InMemory(datasets.load("digits"))  # 359 test images, which two cannot share
+
+    def train():
+        with devices.scope("float32"):
+            model = mlp(feed.shape, 10, BatchWhitening, width=4, depth=1, seed=0)
+            course = training.train(model, feed, training.Settings(1, 64, 0.1, 0), "")
+        return model.weights[0].value, course.epochs[0]
+
+    _, alone = train()
+    monkeypatch.setattr(devices, "accelerators", jax.devices)
+    weight, shared = train()
+    assert len(weight.devices()) == 2
+    assert shared == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.mark.parametrize("method", METHODS)

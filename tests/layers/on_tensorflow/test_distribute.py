@@ -3,18 +3,21 @@
 import json
 import socket
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from bwkeras.experiments import devices
 from tests.layers import replicas
 from tests.layers.on_tensorflow.worker import step
+from tests.models.linear_gan import assert_follows_numpy, linear_gan
 from tests.oracle import assert_close
 
 
 @pytest.fixture(scope="module")
 def mirrored():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    return devices.strategy(*tf.config.list_logical_devices("CPU"))
 
 
 @pytest.mark.parametrize("scenario", replicas.SCENARIOS, ids=str)
@@ -38,6 +41,13 @@ def test_unsynchronized_fit_keeps_the_replicas_equal(mirrored):
         first, second = mirrored.experimental_local_results(weight.value)
         np.testing.assert_array_equal(first.numpy(), second.numpy())
         assert not np.allclose(first.numpy(), start)
+
+
+def test_a_gan_on_two_devices_equals_numpy(mirrored):
+    with mirrored.scope():
+        gan = linear_gan(n_dis=3)
+        gan.compile(keras.optimizers.SGD(0.1), keras.optimizers.SGD(0.2), "non_saturating")
+    assert_follows_numpy(gan, "non_saturating")
 
 
 def test_multi_worker_strategy(tmp_path):
