@@ -22,6 +22,10 @@ class Scores(NamedTuple):
         fid: ``‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁ Σ₂)^½)`` of the features. Lower is better.
         inception_score: ``exp E KL(p(y|x) ‖ p(y))``, as a mean over splits. Higher is better.
         inception_score_deviation: Its standard deviation over the splits.
+
+    Example:
+        >>> Scores(12.5, 7.0, 0.1)._asdict()
+        {'fid': 12.5, 'inception_score': 7.0, 'inception_score_deviation': 0.1}
     """
 
     fid: float

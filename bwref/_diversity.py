@@ -12,8 +12,13 @@ class Diversity(NamedTuple):
 
     Attributes:
         length: T.
-        mean: Each entry's mean.
+        mean: Each entry's mean, in the shape of one matrix, as all the results are.
         scatter: Each entry's sum of squared deviations from it.
+
+    Example:
+        >>> so_far = diversity([[[1.0]]]).update([[3.0]])
+        >>> so_far.length, so_far.mean.tolist(), so_far.deviation.tolist()
+        (2, [[2.0]], [[1.0]])
     """
 
     length: int

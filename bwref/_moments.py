@@ -20,6 +20,12 @@ class Moments(NamedTuple):
         mean: Shape (features,).
         covariance: ``xcᵀ xc / m`` of each group, with no ridge; shape (groups, g, g). A smaller
             last group is padded with zeros.
+
+    Example:
+        >>> import bwref
+        >>> count, mean, covariance = bwref.moments([[0], [2]]).merge(bwref.moments([[4], [6]]))
+        >>> float(count), mean.tolist(), covariance.tolist()
+        (4.0, [3.0], [[[5.0]]])
     """
 
     count: Array

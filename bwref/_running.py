@@ -17,6 +17,12 @@ class RunningState(NamedTuple):
         mean: Shape (features,).
         matrix: Each group's Σ (ridge included) or G; shape (groups, g, g). A smaller last group
             is padded as the identity, and ``method="bn"`` has groups of one feature.
+
+    Example:
+        >>> import bwref
+        >>> state = bwref.RunningEstimator("zca", group_size=2).init([[0.0] * 5])
+        >>> state.mean.shape, state.matrix.shape
+        ((5,), (3, 2, 2))
     """
 
     mean: Array

@@ -33,6 +33,12 @@ class Disturbance(NamedTuple):
         outputs: Each probe's output in each batch; shape (num_batches, num_samples, features).
         probes: Each probe's index in the data, without the feature axis, as a NumPy array of
             shape (num_samples, rank − 1).
+
+    Example:
+        >>> data = np.random.default_rng(0).normal(size=(1000, 16))
+        >>> details = snd_details(data, "bn", batch_size=100, num_batches=50, rng=0)
+        >>> round(details.snd / details.scale, 1), details.per_sample.shape
+        (0.1, (20,))
     """
 
     snd: float

@@ -42,6 +42,8 @@ def spectrum(x: Any, *, axis: int = -1) -> Array:
 def condition_number(x: Any, *, axis: int = -1) -> float:
     """The largest of `spectrum` over its smallest: 1 for white data, infinite if it is singular.
 
+    ``x`` is an array of rank 2 or more, with its features along ``axis``.
+
     Example:
         >>> condition_number([[2.0, 1.0], [-2.0, 1.0], [2.0, 0.0], [-2.0, 0.0]])
         16.0

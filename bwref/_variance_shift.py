@@ -16,7 +16,16 @@ from bwref._settings import refuse
 
 
 class Variances(NamedTuple):
-    """The variance that a norm sees with dropout on, and with it off."""
+    """The variance that a norm sees, as a number or one for each feature or unit.
+
+    Attributes:
+        train: With dropout on.
+        test: With dropout off.
+
+    Example:
+        >>> dropout_variances(0.5, mean=0.0, variance=[1.0, 2.0]).train.tolist()
+        [2.0, 4.0]
+    """
 
     train: Any
     test: Any
@@ -64,7 +73,7 @@ def variance_shift(
 
     Straight after dropout it is ``v / ((c² + v) / p − c²)``. With a linear layer between them it
     is Eq. 4, ``(v + k) / ((c² + v) / p − c² + k)``, where ``k = v ρ (d cos²θ − 1)`` and
-    ``cos²θ = (Σ w)² / (d ‖w‖²)``.
+    ``cos²θ = (Σ w)² / (d ‖w‖²)``. The equations are those of the supplement to Li et al. (2019).
 
     Args:
         keep: p, in (0, 1]. This is one minus Keras's ``rate``.
@@ -89,6 +98,8 @@ def variance_shift(
 def dropout_correlation(keep: Any, mean: Any, variance: Any, correlation: Any) -> Any:
     """The correlation of two features after dropout, ``ρ v / ((c² + v) / p − c²)``: Eq. 3.
 
+    The arguments are as for `variance_shift`. Arrays broadcast against each other.
+
     Example:
         >>> dropout_correlation(0.5, mean=0.0, variance=1.0, correlation=0.8)
         0.4
@@ -103,7 +114,7 @@ def dropout_correlation(keep: Any, mean: Any, variance: Any, correlation: Any) -
 def uout_shift(beta: Any, mean: Any, variance: Any) -> Any:
     """`variance_shift` for Uout, which multiplies by ``1 + r``, with r uniform in (−β, β).
 
-    It is ``v / (v + β² (c² + v) / 3)``.
+    It is ``v / (v + β² (c² + v) / 3)``, for numbers or arrays that broadcast.
 
     Example:
         >>> round(uout_shift(0.1, mean=0.0, variance=1.0), 4)
@@ -120,7 +131,7 @@ def dropout_covariance(keep: Any, mean: Any, covariance: Any) -> Array:
     Args:
         keep: p, in (0, 1].
         mean: μ: a number, or shape (..., d).
-        covariance: Σ, without dropout; shape (..., d, d).
+        covariance: Σ, without dropout; shape (..., d, d), as the result is.
 
     Example:
         >>> dropout_covariance(0.5, [0.0, 1.0], [[1.0, 0.5], [0.5, 1.0]]).tolist()
@@ -135,6 +146,7 @@ def covariance_shift(keep: Any, mean: Any, covariance: Any) -> Array:
 
     These are the eigenvalues of ``Σ_train⁻¹ Σ``, with ``Σ_train`` and the arguments as for
     `dropout_covariance`. Correlated features make the smallest far worse than any one feature's.
+    The result has shape (..., d).
 
     Example:
         >>> covariance_shift(0.5, 0.0, [[1.0, 0.9], [0.9, 1.0]]).round(2).tolist()

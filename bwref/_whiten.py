@@ -62,11 +62,15 @@ def whiten_vjp(
     epsilon: float = 1e-3,
     iterations: int = 5,
 ) -> tuple[Array, Callable[[Any], Array]]:
-    """`whiten`, together with its hand-derived backward pass.
+    """`whiten`, together with its backward pass.
+
+    For each group, ``dx = (dy − mean dy) G + xc (dΣ + dΣᵀ) / m``, where the method gives dΣ from
+    ``dG = dyᵀ xc``.
 
     Returns:
         ``y`` and ``pullback``. Given the gradient ``dy`` of a loss with respect to ``y``,
-        ``pullback(dy)`` is its gradient with respect to ``x``. It may be called many times.
+        ``pullback(dy)`` is its gradient with respect to ``x``. It may be called many times. All
+        these arrays have the shape of ``x``.
 
     Example:
         >>> import numpy as np

@@ -18,6 +18,10 @@ settings.register_profile("thorough", settings.get_profile("seeded"), max_exampl
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--redraw", action="store_true", help="replace the tutorials' pictures")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

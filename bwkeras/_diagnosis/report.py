@@ -38,6 +38,13 @@ class Report:
         num_batches: How many batches were run.
         layers: One entry for each call of a norm layer, in the order of the calls.
         notes: What was left out, and why.
+
+    Example:
+        >>> import bwkeras, keras, numpy as np
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+        >>> x = np.random.default_rng(0).normal(size=(500, 3))
+        >>> bwkeras.diagnose(model, x, batch_size=250).layers[0].suggestion.reason
+        'the features are hardly correlated'
     """
 
     model: str

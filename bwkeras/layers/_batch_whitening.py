@@ -59,7 +59,7 @@ class BatchWhitening(keras.layers.Layer):
         **kwargs: The arguments of every layer, such as ``name`` and ``dtype``.
 
     Call arguments:
-        inputs: A tensor of rank 2 or more.
+        inputs: A tensor of rank 2 or more. The output has the same shape.
         training: Whether to use, and learn from, the batch's statistics.
         mask: Marks the samples to keep. It has the shape of ``inputs`` without the feature axis,
             or the first axes of that. Masked positions come out as ``beta``.

@@ -17,7 +17,8 @@ from bwref._settings import MAX_ENTRIES, check_axis, check_count, refuse
 class ConditionalColoring(keras.layers.Layer):
     """Colors each example by its class c: ``y = (W + W_c) x + β + β_c``.
 
-    It follows a ``BatchWhitening(center=False, scale=False)``, and starts as the identity.
+    It follows a ``BatchWhitening(center=False, scale=False)``, and starts as the identity. The
+    output has the shape of x.
 
     Args:
         num_classes: The number of classes.

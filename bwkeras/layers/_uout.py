@@ -14,7 +14,7 @@ class Uout(keras.layers.Layer):
     """In training, multiplies each entry by ``1 + r``, with r uniform in (−β, β).
 
     It regularizes as dropout does, but may stand before a norm: with β = 0.1 it changes the
-    variance of centred input by 0.3%. See `bwref.uout_shift`.
+    variance of centred input by 0.3%. See `bwref.uout_shift`. It takes and keeps any shape.
 
     Args:
         beta: β, from 0 to 1.
