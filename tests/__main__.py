@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 KERAS_TESTS = [
-    *("tests/layers", "tests/analysis", "tests/surgery", "tests/models"),
-    *("tests/experiments/test_training.py", "bwkeras"),
+    *("tests/layers", "tests/analysis", "tests/surgery", "tests/models/test_gan.py"),
+    *("tests/models/test_scores.py", "tests/experiments/test_training.py", "bwkeras"),
 ]
 RUNS = {
     "tensorflow": [],

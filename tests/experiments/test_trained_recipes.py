@@ -23,8 +23,9 @@ TRIALS = {
     "table5": f"{GAN} dcgan_width=8 resnet_generator_batch_size=16",
     "conditional": f"{GAN} width=8",
 }
-# Tracing a deep network takes seconds, so these train one run of their plan; the rest are made up.
+# Tracing a network takes seconds, so these train one run of their plan; the rest are made up.
 ONE_RUN = {
+    "figure3": "ZCA-4",
     "figure7": "CD",
     "table2": "ZCA-8 C",
     "table3": "ItN B, cosine",
@@ -36,6 +37,7 @@ ONE_RUN = {
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Image.new("L", (8, 8)).save("samples.png")  # of every made-up run
 
 
 def document(name):
@@ -55,7 +57,6 @@ def made_up(settings, quality):
 
 
 def pretend(monkeypatch, quality):
-    Image.new("L", (8, 8)).save("samples.png")
     for name in ("train_gan", "train_classifier"):
         monkeypatch.setattr(
             runs, name, lambda _, run, label: made_up(run, quality(label, run["seed"]))

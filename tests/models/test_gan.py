@@ -56,14 +56,6 @@ def test_a_grid_has_a_class_in_each_row():
     assert (grid[..., 0].T == [0, 0, 153, 153, 255, 255]).all()
 
 
-def test_dcgan_has_the_papers_widths():
-    generator = models.generator((32, 32, 3), BatchWhitening)
-    norms = [x.output.shape[2:] for x in generator.layers if isinstance(x, BatchWhitening)]
-    assert norms == [(4, 256), (8, 256), (16, 128), (32, 64)]
-    layers = [x for x in models.discriminator((32, 32, 3)).layers if isinstance(x, SpectralLinear)]
-    assert [layer.units for layer in layers] == [32, 64, 64, 128, 128, 256, 256, 1]
-
-
 def test_spectral_norm_and_its_gradient_equal_the_svd(rng):
     layer, x, dy = SpectralLinear(3), rng.normal(size=(6, 5)), rng.normal(size=(6, 3))
     layer.build(x.shape)

@@ -6,6 +6,7 @@ import pytest
 
 from bwkeras import models
 from bwkeras.layers import BatchWhitening
+from bwkeras.models._spectral import SpectralLinear
 
 BN = keras.layers.BatchNormalization
 
@@ -45,6 +46,14 @@ def test_vgg_has_the_papers_layers():
     model = models.vgg((32, 32, 3), 10, BatchWhitening)
     stages = [(32, 64)] * 2 + [(16, 128)] * 2 + [(8, 256)] * 4 + [(4, 512)] * 4 + [(2, 512)] * 4
     assert [tuple(layer.output.shape[2:]) for layer in whitened(model)] == stages
+
+
+def test_dcgan_has_the_papers_widths():
+    generator = models.generator((32, 32, 3), BatchWhitening)
+    norms = [x.output.shape[2:] for x in generator.layers if isinstance(x, BatchWhitening)]
+    assert norms == [(4, 256), (8, 256), (16, 128), (32, 64)]
+    layers = [x for x in models.discriminator((32, 32, 3)).layers if isinstance(x, SpectralLinear)]
+    assert [layer.units for layer in layers] == [32, 64, 64, 128, 128, 256, 256, 1]
 
 
 @pytest.mark.parametrize("build", [models.vgg, models.resnet])
