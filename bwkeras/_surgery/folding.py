@@ -81,9 +81,16 @@ def pointwise(affine: Affine) -> keras.Layer:
         )
     else:
         new, weights = _mixer(affine, common), [affine.linear(np.eye(features)), bias]
-    new.build(given.replaced([None] * affine.rank, given.shape))
+    new.build(given.replaced(_common_shape(layer, affine.rank), given.shape))
     new.set_weights([value.reshape(w.shape) for value, w in zip(weights, new.weights, strict=True)])
     return new
+
+
+def _common_shape(layer: keras.Layer, rank: int) -> list[int | None]:
+    """The lengths that all its inputs share: Keras 3.12's EinsumDense keeps its built shape."""
+    shapes = [node.input_tensors[0].shape for node in layer._inbound_nodes]
+    lengths = [{shape[axis] for shape in shapes if len(shape) == rank} for axis in range(1, rank)]
+    return [None, *(each.pop() if len(each) == 1 else None for each in lengths)]
 
 
 def _mixer(affine: Affine, common: dict[str, Any]) -> keras.Layer:

@@ -9,7 +9,7 @@ backward pass then holds those eigenvectors still relative to each other, which 
 from typing import NamedTuple
 
 from bwref._methods.base import Method
-from bwref._methods.spectrum import decompose, orient
+from bwref._methods.spectrum import WHITENING_FLOOR, decompose, orient
 from bwref._namespaces import Array, Namespace
 
 _TIE = 16
@@ -26,7 +26,7 @@ class _Spectrum(NamedTuple):
 def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, _Spectrum]:
     tolerance = _TIE * xp.epsilon(covariance)
     covariance = xp.widen(covariance)
-    values, vectors = decompose(xp, covariance)
+    values, vectors = decompose(xp, covariance, WHITENING_FLOOR)
     rows, columns = values[..., :, None], values[..., None, :]
     distinct = xp.abs(rows - columns) > 0.5 * tolerance * (rows + columns)
     spectrum = _Spectrum(covariance, values, orient(xp, vectors), distinct)

@@ -2,8 +2,12 @@
 
 from bwref._namespaces import Array, Namespace
 
+WHITENING_FLOOR = 64
+"""The `decompose` floor for whitening a batch. The solver errs by a few roundings of the largest
+eigenvalue, and that error over the floor is what an output's variance can exceed 1 by."""
 
-def decompose(xp: Namespace, covariance: Array) -> tuple[Array, Array]:
+
+def decompose(xp: Namespace, covariance: Array, roundings: int = 4) -> tuple[Array, Array]:
     """Descending, positive eigenvalues and the eigenvectors as columns, both as constants.
 
     The frameworks' own derivative of `eigh` divides by eigenvalue gaps, so it is never used.
@@ -12,7 +16,7 @@ def decompose(xp: Namespace, covariance: Array) -> tuple[Array, Array]:
     negated, vectors = xp.eigh(-xp.constant(covariance))
     values = -negated
     # Below this an eigenvalue is the solver's rounding error, and may even be negative.
-    floor = 4 * xp.epsilon(values) * values[..., :1]
+    floor = roundings * xp.epsilon(values) * values[..., :1]
     return xp.where(values > floor, values, floor), vectors
 
 

@@ -10,7 +10,7 @@ For higher derivatives to be as safe, the basis D is held constant and all chang
 from typing import NamedTuple
 
 from bwref._methods.base import Method
-from bwref._methods.spectrum import decompose
+from bwref._methods.spectrum import WHITENING_FLOOR, decompose
 from bwref._namespaces import Array, Namespace
 
 
@@ -22,7 +22,7 @@ class _Spectrum(NamedTuple):
 
 def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, _Spectrum]:
     covariance = xp.widen(covariance)
-    values, basis = decompose(xp, covariance)
+    values, basis = decompose(xp, covariance, WHITENING_FLOOR)
     spectrum = _Spectrum(covariance, basis, 1 / xp.sqrt(values))
     return xp.chain(basis, _inverse_root(xp, spectrum), xp.matrix_transpose(basis)), spectrum
 

@@ -51,6 +51,10 @@ class TorchNamespace(Namespace):
         super().__init__(compat, device)
         self.tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
+    def identity(self, size: int, like: Array) -> Array:
+        # array-api-compat's own writes in place, which cannot be exported.
+        return torch.eye(size, dtype=like.dtype, device=self._device)
+
     def widen(self, x: Array) -> Array:
         return x if self._device.type == "mps" else x.double()
 

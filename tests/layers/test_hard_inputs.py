@@ -58,7 +58,7 @@ def test_degenerate_batches(method, mode, x):
 
 @pytest.mark.parametrize("method", ["zca", "pca"])
 def test_singular_batches_of_very_unequal_scales(method, mode, rng):
-    # A solver that stops at a share of the largest eigenvalue fails on about one in fifteen.
+    # Here a solver's errors, a share of the largest eigenvalue, are as large as the ridge.
     for _ in range(60):
         x = rng.normal(size=(32, 64)) * 10 ** rng.uniform(-6, 6, 64)
         assert_bounded(*whitener(method, mode)(x))

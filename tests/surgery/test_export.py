@@ -34,6 +34,7 @@ def run_litert(path, x):
     return y
 
 
+BACKEND = keras.backend.backend()
 FILES = {
     "tf_saved_model": ("model", run_saved_model),
     "onnx": ("model.onnx", run_onnx),
@@ -46,7 +47,7 @@ FORMATS = {
     "tensorflow": ["tf_saved_model", "onnx", *LITERT],
     "jax": ["tf_saved_model"],
     "torch": ["onnx"],
-}[keras.backend.backend()]
+}[BACKEND]
 
 
 def every_method():
@@ -74,7 +75,9 @@ def test_the_exported_file_gives_the_predictions(kind, frozen, rng, tmp_path):
     expected = predict(model, x)
     exported = freeze(model) if frozen else model
     exported(x)  # Keras exports only a model that has been called.
-    exported.export(str(tmp_path / name), format=kind, verbose=False)
+    # On PyTorch, Keras 3.12 would fix the batch size at 1.
+    signature = [keras.InputSpec(x.dtype.name, x.shape)] if BACKEND == "torch" else None
+    exported.export(str(tmp_path / name), kind, verbose=False, input_signature=signature)
     y = run(str(tmp_path / name), x)
     np.testing.assert_allclose(y.ravel(), expected, atol=1e-4 * abs(expected).max())
 

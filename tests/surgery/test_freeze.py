@@ -212,6 +212,12 @@ def test_a_fitted_whitening_layer_is_frozen_too(shape, before, arguments, expect
     np.testing.assert_allclose(predict(frozen, x), predict(model, x), atol=1e-4)
 
 
+def test_a_dense_layer_can_follow_a_frozen_map_with_channels_first(rng):
+    model = stack((3, 4, 5), BatchWhitening(axis=1), layers.Flatten(), layers.Dense(2))
+    x = data_for(scramble(model, rng), rng)
+    np.testing.assert_allclose(predict(freeze(model), x), predict(model, x), atol=1e-4)
+
+
 def test_a_whitening_layer_without_statistics_is_refused():
     with pytest.raises(RuntimeError, match="no statistics yet"):
         freeze(stack((3,), Whitening()))
