@@ -4,6 +4,7 @@ from itertools import product
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from bwkeras.experiments.norms import title
 from bwkeras.experiments.recipes import scales, trained
@@ -129,6 +130,9 @@ def _draw_diversity(numbers: Json) -> Figure:
     figure, row = panels(2)
     for axes, (kind, symbol) in zip(row, _DIVERSITIES.items(), strict=True):
         axes.set(xlabel=symbol, ylabel="Entries", xscale="log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
         for diversity in _diversities(numbers)[:1]:
             edges = np.array(diversity["edges"])
             for (name, label), color in zip(_ESTIMATES.items(), COLORS[1:], strict=False):
