@@ -1,5 +1,6 @@
 """The one training loop: Keras's `fit`, with progress, a watch for divergence, and backups."""
 
+import importlib
 import json
 import shutil
 import time
@@ -64,7 +65,7 @@ def fit(
         try:
             model.fit(
                 # Killed after its last backup, a run still needs `fit` to restore the weights.
-                feed(range(min(done + 1, epochs), epochs + 1)),
+                _untuned(feed(range(min(done + 1, epochs), epochs + 1))),
                 epochs=epochs,
                 steps_per_epoch=steps,
                 shuffle=False,
@@ -76,6 +77,23 @@ def fit(
             bar.set_postfix_str(f"diverged in epoch {course.diverged_in_epoch}", refresh=False)
         journal.clock()
     return course
+
+
+def _untuned(batches: Any) -> Any:
+    """On TensorFlow, a `PyDataset` without the autotuning that Keras would add.
+
+    On one core, the tuner's thread cannot be woken, and `fit` waits up to a minute for it to end.
+    """
+    if keras.backend.backend() != "tensorflow" or not isinstance(batches, keras.utils.PyDataset):
+        return batches
+    tf = importlib.import_module("tensorflow")
+    signature = tuple(tf.TensorSpec((None, *part.shape[1:]), part.dtype) for part in batches[0])
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    dataset = tf.data.Dataset.from_generator(
+        lambda: (batches[index] for index in range(len(batches))), output_signature=signature
+    )
+    return dataset.prefetch(2).with_options(options)
 
 
 def _resume(backups: Path | None) -> tuple[Course, Path | None]:
