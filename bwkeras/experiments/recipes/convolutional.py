@@ -44,7 +44,8 @@ def _vgg_claims(numbers: Json) -> list[Claim]:
             "PCA fails: after the first epoch it gains less than 5 points, or it diverges",
             all(drop < 5 for drop in drops),
             ", ".join(
-                f"{label} ends at {error:.1f}%" for label, error in zip(pca, errors, strict=True)
+                f"{label} diverged" if np.isnan(error) else f"{label} ends at {error:.1f}%"
+                for label, error in zip(pca, errors, strict=True)
             ),
         ),
         trained.unstable("ZCA in wide groups is numerically unstable", numbers, zca[1:]),

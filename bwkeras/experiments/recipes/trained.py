@@ -192,4 +192,4 @@ def draw_points(
     axes.set_xticks(range(len(labels)), labels, rotation=45 * (len(labels) > 6))
     axes.set(xlim=(-0.6, len(labels) - 0.4), **names)
     if len(series) > 1:
-        axes.legend(frameon=False)
+        axes.legend()  # Without its frame, the markers would pass for results.
