@@ -17,12 +17,26 @@ RUNS = {
     "jax": [*KERAS_TESTS, "--ignore=tests/surgery/test_applications.py"],
     "torch": KERAS_TESTS,
 }
+# Two workers fill two cores, so more threads only wait for each other. And by default glibc hands
+# every large tensor's pages back to the system, to fault them in again at the next step.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+    "MALLOC_TOP_PAD_": str(2**28),
+    "MALLOC_ARENA_MAX": "1",
+}
+# Most programs run once, so optimizing their machine code costs more than it saves.
+QUICK_COMPILATION = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
 
 if __name__ == "__main__":
     failed = []
     for backend, paths in RUNS.items():
         print(f"KERAS_BACKEND={backend}", flush=True)
-        command = [sys.executable, "-m", "pytest", "-q", "-n", "2", *paths, *sys.argv[1:]]
-        if subprocess.run(command, env={**os.environ, "KERAS_BACKEND": backend}).returncode:
+        defaults = ENVIRONMENT | (QUICK_COMPILATION if backend == "jax" else {})
+        environment = {**defaults, **os.environ, "KERAS_BACKEND": backend}
+        if subprocess.run([*PYTEST, *paths, *sys.argv[1:]], env=environment).returncode:
             failed.append(backend)
     sys.exit(f"Tests failed on: {', '.join(failed)}" if failed else 0)
