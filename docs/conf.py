@@ -1,6 +1,11 @@
 """Sphinx's settings. Build with `sphinx-build -W docs build/site`."""
 
+import inspect
 from importlib import metadata
+from typing import Any
+
+from sphinx.application import Sphinx
+from sphinx.util.inspect import signature, stringify_signature
 
 project = html_title = "batch-whitening"
 release = metadata.version(project)
@@ -18,3 +23,15 @@ autodoc_typehints = "none"
 napoleon_custom_sections = [("Call arguments", "params_style"), "Reference"]
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
+
+
+def _constructor(app: Sphinx, what: str, name: str, value: Any, *_: Any) -> tuple[str, str] | None:
+    """A Keras class would show the `(*args, **kwargs)` of its `__new__`, without the defaults."""
+    if what != "class" or not inspect.isfunction(value.__init__):
+        return None
+    arguments = signature(value.__init__, bound_method=True)
+    return stringify_signature(arguments, show_annotation=False, show_return_annotation=False), ""
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("autodoc-process-signature", _constructor)
