@@ -93,6 +93,16 @@ def _common_shape(layer: keras.Layer, rank: int) -> list[int | None]:
     return [None, *(each.pop() if len(each) == 1 else None for each in lengths)]
 
 
+def _require_broadcasting() -> None:
+    """Before 3.16, Keras on TensorFlow guesses the axis of a bias from its length."""
+    column = keras.ops.convert_to_tensor([[0.0], [1.0]])
+    if float(keras.ops.add(keras.ops.zeros((1, 2, 2)), column)[0, 0, 1]):
+        raise RuntimeError(
+            f"Keras {keras.__version__} on this backend can add a bias along the wrong axis, so "
+            "features that are not last cannot be frozen. Install Keras 3.16 or later."
+        )
+
+
 def _mixer(affine: Affine, common: dict[str, Any]) -> keras.Layer:
     given, result = affine.given, affine.result
     if len(given.shape) == len(result.shape) == 1 and not given.trailing:
@@ -106,6 +116,7 @@ def _mixer(affine: Affine, common: dict[str, Any]) -> keras.Layer:
     new = string.ascii_lowercase[-len(result.shape) :]
     # Keras carries the input's lengths over to the output only for axes behind an ellipsis.
     if given.trailing:
+        _require_broadcasting()
         equation = f"{before}{old}...,{old}{new}->{before}{new}..."
         shape = (*[None] * (axes.start - 1), *result.shape)
     else:

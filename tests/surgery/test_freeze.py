@@ -93,6 +93,13 @@ def test_otherwise_it_becomes_one_pointwise_layer(shape, make, arguments, added,
     assert frozen.layers[-1].name == "w"
 
 
+def test_a_keras_that_misplaces_biases_is_refused(monkeypatch):
+    model = stack((6, 6), whitening(axis=1)())
+    monkeypatch.setattr(keras.ops, "add", lambda x, bias: x + keras.ops.squeeze(bias))
+    with pytest.raises(RuntimeError, match="bias along the wrong axis"):
+        freeze(model)
+
+
 def test_noise_between_does_not_stop_the_fold_and_uout_goes(rng):
     parts = [layers.Dense(6), layers.Dropout(0.5), Uout(), whitening()(), Uout(), layers.Dense(2)]
     frozen = frozen_and_checked(stack((5,), *parts), rng)
