@@ -20,7 +20,6 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--redraw", action="store_true", help="replace the tutorials' pictures")
-    parser.addoption("--every-case", action="store_true", help="under TensorFlow's XLA too")
 
 
 @pytest.fixture
