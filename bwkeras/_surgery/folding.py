@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers
+from numpy.typing import NDArray
 
 from bwkeras._model_layers import to_numpy
 from bwkeras._surgery.affine import Affine
@@ -18,6 +19,9 @@ _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTran
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _LINEAR = (*_PLAIN, *_TRANSPOSED, *_SEPARABLE, *_DEPTHWISE)
+# On TensorFlow these versions guess a bias's axis from its length, and prefer the last one. The
+# backend is not asked, since a frozen model may be served on another.
+_MISPLACES_BIASES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 
 
 def can_fold(layer: Any, affine: Affine) -> bool:
@@ -29,6 +33,8 @@ def can_fold(layer: Any, affine: Affine) -> bool:
         return False
     channels_first = getattr(layer, "data_format", None) == "channels_first"
     if list(affine.given.axes(affine.rank)) != [1 if channels_first else affine.rank - 1]:
+        return False
+    if _ambiguous_axis(affine) is not None:
         return False
     if affine.result != affine.given:
         return isinstance(layer, layers.Dense) and len(affine.result.shape) == 1
@@ -69,18 +75,21 @@ def pointwise(affine: Affine) -> keras.Layer:
     common = {"name": layer.name, "dtype": layer.dtype_policy, "trainable": layer.trainable}
     bias = affine.at(np.zeros(features))
     if affine.block == 1 and isinstance(layer, BatchWhitening):
-        # With this variance and ε it divides by 1. Frozen, it never uses a batch's statistics.
-        new = layers.BatchNormalization(layer.axis, epsilon=0.5, **{**common, "trainable": False})
-        ones = np.ones(features)
-        weights = [affine.linear(ones[None])[0], bias, 0 * ones, ones / 2]
+        scale = affine.linear(np.ones((1, features)))[0]
+        new, weights = _scale_and_shift(layer.axis, scale, bias, common)
     elif features * max(features, affine.result.features) > MAX_ENTRIES:
         raise ValueError(
             f"{layer.name!r} follows no layer that it can be folded into, and with {features:,} "
             f"features a matrix of its own would have more than {MAX_ENTRIES:,} entries. Use "
             "`model.export`, which needs no `freeze`."
         )
-    else:
+    elif (axis := _ambiguous_axis(affine)) is None:
         new, weights = _mixer(affine, common), [affine.linear(np.eye(features)), bias]
+    else:
+        mixer = _mixer(affine, {**common, "name": "mix"}, with_bias=False)
+        shift, rest = _scale_and_shift(axis, np.ones_like(bias), bias, {**common, "name": "shift"})
+        new = keras.Sequential([mixer, shift], layer.trainable, layer.name)
+        weights = [affine.linear(np.eye(features)), *rest]
     new.build(given.replaced(_common_shape(layer, affine.rank), given.shape))
     new.set_weights([value.reshape(w.shape) for value, w in zip(weights, new.weights, strict=True)])
     return new
@@ -93,17 +102,22 @@ def _common_shape(layer: keras.Layer, rank: int) -> list[int | None]:
     return [None, *(each.pop() if len(each) == 1 else None for each in lengths)]
 
 
-def _require_broadcasting() -> None:
-    """Before 3.16, Keras on TensorFlow guesses the axis of a bias from its length."""
-    column = keras.ops.convert_to_tensor([[0.0], [1.0]])
-    if float(keras.ops.add(keras.ops.zeros((1, 2, 2)), column)[0, 0, 1]):
-        raise RuntimeError(
-            f"Keras {keras.__version__} on this backend can add a bias along the wrong axis, so "
-            "features that are not last cannot be frozen. Install Keras 3.16 or later."
-        )
+def _ambiguous_axis(affine: Affine) -> int | None:
+    """The output's axis that its bias runs along, if this Keras could take it for another."""
+    result = affine.result
+    long = [k - len(result.shape) - result.trailing for k, n in enumerate(result.shape) if n > 1]
+    return long[0] if _MISPLACES_BIASES and len(long) == 1 and long != [-1] else None
 
 
-def _mixer(affine: Affine, common: dict[str, Any]) -> keras.Layer:
+def _scale_and_shift(
+    axis: int, scale: NDArray[Any], shift: NDArray[Any], common: dict[str, Any]
+) -> tuple[keras.Layer, list[NDArray[Any]]]:
+    # With this variance and ε it divides by 1. Frozen, it never uses a batch's statistics.
+    layer = layers.BatchNormalization(axis, epsilon=0.5, **{**common, "trainable": False})
+    return layer, [scale, shift, np.zeros_like(shift), np.full_like(shift, 0.5)]
+
+
+def _mixer(affine: Affine, common: dict[str, Any], *, with_bias: bool = True) -> keras.Layer:
     given, result = affine.given, affine.result
     if len(given.shape) == len(result.shape) == 1 and not given.trailing:
         return layers.Dense(result.features, **common)
@@ -116,9 +130,8 @@ def _mixer(affine: Affine, common: dict[str, Any]) -> keras.Layer:
     new = string.ascii_lowercase[-len(result.shape) :]
     # Keras carries the input's lengths over to the output only for axes behind an ellipsis.
     if given.trailing:
-        _require_broadcasting()
         equation = f"{before}{old}...,{old}{new}->{before}{new}..."
         shape = (*[None] * (axes.start - 1), *result.shape)
     else:
         equation, shape = f"...{old},{old}{new}->...{new}", result.shape
-    return layers.EinsumDense(equation, shape, bias_axes=new, **common)
+    return layers.EinsumDense(equation, shape, bias_axes=new if with_bias else None, **common)

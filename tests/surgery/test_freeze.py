@@ -7,12 +7,15 @@ import pytest
 from keras import layers
 
 from bwkeras import freeze
+from bwkeras._surgery import folding
 from bwkeras.layers import BatchWhitening, Uout, Whitening
 from tests import oracle
 from tests.surgery import networks
 from tests.surgery.networks import data_for, kinds, predict, scramble, whitening
 
 FIRST = {"data_format": "channels_first"}
+OLD_KERAS = int(keras.__version__.split(".")[1]) < 16
+NOT_LAST = ["EinsumDense", "BatchNormalization"] if OLD_KERAS else ["EinsumDense"]
 
 
 def frozen_and_checked(model, rng, tolerance=2e-5):
@@ -70,34 +73,73 @@ def test_linear_layers_absorb_the_whitening(shape, make, arguments, rng):
         layer.build((None, *shape))
         layer.lora_kernel_b.assign(rng.normal(size=(2, 6)))
     frozen = frozen_and_checked(stack(shape, layer, whitening(**arguments)()), rng)
-    assert kinds(frozen) == [type(layer).__name__]
+    unfolded = NOT_LAST if OLD_KERAS and "axis" in arguments else []
+    assert kinds(frozen) == [type(layer).__name__, *unfolded]
 
 
 @pytest.mark.parametrize(
     ("shape", "make", "arguments", "added"),
     [
-        ((5,), lambda: layers.Dense(6, "relu"), {}, "Dense"),
-        ((5, 5, 6), lambda: layers.DepthwiseConv2D(3), {}, "Dense"),
-        ((5, 5, 4), lambda: layers.Conv2D(6, 3, groups=2), {}, "Dense"),
-        ((5, 5, 4), lambda: layers.Conv2D(8, 3, groups=2), {"recovery": "coloring"}, "Dense"),
-        ((6, 6), lambda: layers.Dense(6), {"axis": 1}, "EinsumDense"),
-        ((6, 3, 3), layers.ReLU, {"axis": 1}, "EinsumDense"),
-        ((2, 6, 3), lambda: layers.Dense(6), {"axis": 2}, "EinsumDense"),
-        ((6, 3), layers.ReLU, {"axis": 1, "method": "bn"}, "BatchNormalization"),
+        ((5,), lambda: layers.Dense(6, "relu"), {}, ["Dense"]),
+        ((5, 5, 6), lambda: layers.DepthwiseConv2D(3), {}, ["Dense"]),
+        ((5, 5, 4), lambda: layers.Conv2D(6, 3, groups=2), {}, ["Dense"]),
+        ((5, 5, 4), lambda: layers.Conv2D(8, 3, groups=2), {"recovery": "coloring"}, ["Dense"]),
+        ((6, 6), lambda: layers.Dense(6), {"axis": 1}, NOT_LAST),
+        ((6, 3, 3), layers.ReLU, {"axis": 1}, NOT_LAST),
+        ((2, 6, 3), lambda: layers.Dense(6), {"axis": 2}, NOT_LAST),
+        ((6, 3), layers.ReLU, {"axis": 1, "method": "bn"}, ["BatchNormalization"]),
     ],
 )
 def test_otherwise_it_becomes_one_pointwise_layer(shape, make, arguments, added, rng):
     layer = make()
     frozen = frozen_and_checked(stack(shape, layer, whitening(**arguments)(name="w")), rng)
-    assert kinds(frozen) == [type(layer).__name__, added]
+    assert kinds(frozen) == [type(layer).__name__, *added]
     assert frozen.layers[-1].name == "w"
 
 
-def test_a_keras_that_misplaces_biases_is_refused(monkeypatch):
-    model = stack((6, 6), whitening(axis=1)())
-    monkeypatch.setattr(keras.ops, "add", lambda x, bias: x + keras.ops.squeeze(bias))
-    with pytest.raises(RuntimeError, match="bias along the wrong axis"):
-        freeze(model)
+@pytest.fixture(params=["installed", "old"])
+def either_keras(request, monkeypatch):
+    """The old one has the `add` of Keras on TensorFlow before 3.16, which prefers the last axis."""
+
+    def add(x, bias):
+        is_vector = [n for n in bias.shape if n > 1] == [x.shape[-1]]
+        return x + (keras.ops.reshape(bias, [-1]) if is_vector else bias)
+
+    if request.param == "old":
+        monkeypatch.setattr(keras.ops, "add", add)
+        monkeypatch.setattr(folding, "_MISPLACES_BIASES", True)
+
+
+@pytest.mark.usefixtures("either_keras")
+@pytest.mark.parametrize(
+    ("shape", "before", "axis"),
+    [
+        ((6, 6), layers.ReLU, 1),
+        ((6, 6, 6), layers.ReLU, 2),
+        ((3, 8, 8), lambda: layers.Conv2D(6, 3, use_bias=False, **FIRST), 1),
+    ],
+)
+def test_the_shift_stays_on_its_axis_among_others_as_long(shape, before, axis, rng, tmp_path):
+    model = stack(shape, before(), whitening(axis=axis)(name="w"))
+    frozen_and_checked(model, rng).save(tmp_path / "frozen.keras")
+    x, loaded = data_for(model, rng), keras.models.load_model(tmp_path / "frozen.keras")
+    np.testing.assert_allclose(predict(loaded, x), predict(model, x), atol=1e-4)
+
+
+@pytest.mark.usefixtures("either_keras")
+@pytest.mark.parametrize(
+    ("shape", "arguments"),
+    [
+        ((3, 3, 1), {"axis": (2, 3)}),
+        ((1, 3, 3), {"axis": (1, 2)}),
+        ((2, 2, 3), {"axis": (1, 2), "method": "pca", "n_components": 3}),
+    ],
+)
+def test_so_does_the_shift_of_a_fitted_layer(shape, arguments, rng):
+    model = stack(shape, Whitening(**arguments))
+    x = data_for(model, rng) + rng.normal(size=shape).astype("float32")
+    model.layers[0].adapt(x)
+    np.testing.assert_allclose(predict(freeze(model), x), predict(model, x), atol=1e-4)
 
 
 def test_noise_between_does_not_stop_the_fold_and_uout_goes(rng):
@@ -205,7 +247,7 @@ def test_what_cannot_be_frozen_is_named(make, message):
             ["Conv1D", "Dense"],
         ),
         ((3, 2, 2), layers.ReLU, {"axis": (1, 2, 3)}, ["ReLU", "EinsumDense"]),
-        ((3, 2, 2), layers.ReLU, {"axis": (1, 2), "method": "pca"}, ["ReLU", "EinsumDense"]),
+        ((3, 2, 2), layers.ReLU, {"axis": (1, 2), "method": "pca"}, ["ReLU", *NOT_LAST]),
         ((9,), layers.ReLU, {"n_components": 2, "max_rank": 2, "invert": True}, ["ReLU", "Dense"]),
     ],
 )
