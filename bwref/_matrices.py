@@ -1,7 +1,9 @@
 """From a batch's covariances to its whitening matrices and back, safely for every method."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 from bwref._groups import Groups
 from bwref._methods import Method
@@ -28,6 +30,14 @@ class Solution(NamedTuple):
     whitening: Array  # NaN for a group whose Σ is not finite
     boost: Array  # what the diagonal of Σ was multiplied by
     saved: Any
+
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+
+def _whole(kernel: _Kernel) -> _Kernel:
+    """Leave it to the namespace how to run ``kernel``, which then takes no keywords."""
+    return cast(_Kernel, wraps(kernel)(lambda xp, *arguments: xp.run_whole(kernel, *arguments)))
 
 
 def relative_ridge(xp: Namespace, covariance: Array, *, tf32: bool = False) -> float:
@@ -59,6 +69,7 @@ def solve(xp: Namespace, method: Method, covariance: Array, iterations: int) -> 
     return Solution(covariance, whitening, boost, saved)
 
 
+@_whole
 def solve_estimate(
     xp: Namespace, method: Method, groups: Groups, covariance: Array, iterations: int
 ) -> Array:
@@ -67,6 +78,7 @@ def solve_estimate(
     return groups.pad(xp, parts)
 
 
+@_whole
 def forward(
     xp: Namespace, method: Method, groups: Groups, scatter: Array, epsilon: float, iterations: int
 ) -> tuple[Array, Array, Any]:
@@ -88,6 +100,7 @@ def forward(
     return covariance, whitening, tuple(saved)
 
 
+@_whole
 def backward(
     xp: Namespace, method: Method, groups: Groups, d_whitening: Array, saved: Any
 ) -> Array:

@@ -131,6 +131,13 @@ class Namespace:
             return self.cast(reduce(self.matmul, map(self.widen, matrices)), matrices[0].dtype)
         return reduce(self.matmul, matrices)
 
+    def run_whole(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        """``kernel(self, *arguments)``, as one program where many small steps are costly.
+
+        An argument is a stack of matrices, a nest of tuples of arrays, or a hashable setting.
+        """
+        return kernel(self, *arguments)
+
     def diagonal(self, matrices: Array) -> Array:
         return self.linalg.diagonal(matrices)
 

@@ -1,7 +1,7 @@
 """The namespace for JAX arrays."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import jax
@@ -48,6 +48,11 @@ class JaxNamespace(Namespace):
     def chain(self, *matrices: Array) -> Array:
         return reduce(partial(jnp.matmul, precision="highest"), matrices)
 
+    def run_whole(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        # Eagerly, JAX would compile each step by itself. Under `jit`, equal layers share one trace.
+        traced = [isinstance(x, tuple) or getattr(x, "ndim", 0) for x in arguments]
+        return _jitted(kernel, tuple(i for i, x in enumerate(traced) if not x))(*arguments)
+
     def inverse_cholesky(self, matrices: Array) -> Array:
         identity = jnp.broadcast_to(self.identity(matrices.shape[-1], matrices), matrices.shape)
         return solve_triangular(jnp.linalg.cholesky(matrices), identity, lower=True)
@@ -71,3 +76,11 @@ class JaxNamespace(Namespace):
             lambda saved, upstream: (backward(upstream, saved), None),
         )
         return function(primals, saved)
+
+
+@cache
+def _jitted(kernel: Callable[..., Any], static: tuple[int, ...]) -> Any:
+    def program(*arguments: Any) -> Any:
+        return kernel(JaxNamespace(), *arguments)
+
+    return jax.jit(program, static_argnums=static)
