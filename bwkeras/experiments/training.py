@@ -84,6 +84,8 @@ def train(
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=[keras.metrics.SparseCategoricalAccuracy(name="accuracy")],
     )
+    # TensorFlow traces a step a second time if the first trace creates variables.
+    model.optimizer.build(model.trainable_weights)
 
     def measure(logs: fitting.Measures) -> fitting.Measures:
         measures = {"train_loss": logs["loss"], "train_error": 1 - logs["accuracy"]}
