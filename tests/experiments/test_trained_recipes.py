@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
 
 from bwkeras.experiments import runs
@@ -32,6 +33,8 @@ ONE_RUN = {
     "figure8 figure9 table4": "ZCA-C, Adam(0.001, 0.5, 0.9), n_dis 2",
     "table5": "ResNet CD",
 }
+# Two steps do not repay a trace. The tutorials and `test_cli` trace networks of these kinds.
+EAGER = ("table2", "table3", "figure8 figure9 table4", "conditional")
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +70,11 @@ def test_every_recipe_has_a_trial():
     assert sorted(" ".join(TRIALS).split()) == sorted(TRAINED)
 
 
+@pytest.mark.filterwarnings("ignore:.*run_functions_eagerly")
 @pytest.mark.parametrize("names", TRIALS)
-def test_a_few_steps(names, capsys, monkeypatch):
+def test_a_few_steps(names, capsys, monkeypatch, request):
+    tf.config.run_functions_eagerly(names in EAGER)
+    request.addfinalizer(lambda: tf.config.run_functions_eagerly(False))
     if chosen := ONE_RUN.get(names):
         for name in ("train_gan", "train_classifier"):
             monkeypatch.setattr(runs, name, only(getattr(runs, name), chosen))
