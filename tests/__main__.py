@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from pytest import ExitCode
+import pytest
 
 # The processes fill the cores, so more threads only wait for each other. And by default glibc hands
 # every large tensor's pages back to the system, to fault them in again at the next step.
@@ -73,7 +73,7 @@ def main():
             print(f"On {run}\n{result.stdout}", flush=True)
             codes[str(run)] = result.returncode
     # A selection such as `-k` may leave a run empty.
-    fine = [ExitCode.OK, ExitCode.NO_TESTS_COLLECTED] if sys.argv[1:] else [ExitCode.OK]
+    fine = [0, pytest.ExitCode.NO_TESTS_COLLECTED] if sys.argv[1:] else [0]
     failed = [name for name, code in codes.items() if code not in fine]
     return f"Tests failed on: {'; '.join(failed)}" if failed else 0
 

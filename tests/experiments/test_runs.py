@@ -83,6 +83,15 @@ def test_a_killed_run_resumes_to_the_same_weights(monkeypatch, settings, last):
     assert not Path(resumed["folder"], "backups").exists()
 
 
+def test_the_training_step_is_traced_once(monkeypatch):
+    traces, learn = [], estimates.TwoEstimates._learn
+    monkeypatch.setattr(
+        estimates.TwoEstimates, "_learn", lambda *given: traces.append(given[0]) or learn(*given)
+    )
+    train(norm="itn-2", epochs=1, steps=2)
+    assert len(traces) == len(set(traces)) > 0
+
+
 def test_a_finished_run_is_not_done_again(monkeypatch):
     first = train(norm="bn", epochs=1)
     assert (first["status"], first["versions"]["keras"]) == ("finished", keras.__version__)

@@ -8,6 +8,7 @@ import pytest
 from bwkeras.experiments import datasets, devices, feeds, training
 from bwkeras.layers import BatchWhitening
 from bwkeras.models import mlp
+from bwref._namespaces.jax import JaxNamespace
 from tests import oracle
 from tests.layers import replicas
 from tests.layers.harness import native, run, statistics
@@ -70,6 +71,16 @@ def test_eager_gradient(rng, method):
     x, dy = oracle.correlated(rng, (24, 3, 6)), rng.normal(size=(24, 3, 6))
     step = run(BatchWhitening(method=method, group_size=4), x, dy, "eager")
     oracle.assert_gradient(step.dx, oracle.loss_near(x, dy, method, group_size=4), x, 2e-4)
+
+
+def test_equal_layers_share_the_trace_of_their_matrices(rng, monkeypatch):
+    traces, eigh = [], JaxNamespace.eigh
+    monkeypatch.setattr(JaxNamespace, "eigh", lambda *given: traces.append(1) or eigh(*given))
+    for rows, epsilon in [(20, 0.125), (30, 0.125), (30, 0.375)]:
+        x = oracle.correlated(rng, (rows, 3))
+        y = run(BatchWhitening(epsilon=epsilon, method="zca"), x).y
+        assert_close(y, oracle.whiten(x, "zca", epsilon=epsilon), 1e-4)
+    assert len(traces) == 2
 
 
 def test_forward_mode_in_training_raises():
