@@ -10,7 +10,7 @@ try:
     import jax
     import jax.numpy as jnp
     from flax import nnx
-except ImportError as error:
+except ModuleNotFoundError as error:
     raise ImportError("bwref.flax needs Flax: pip install 'batch-whitening[flax]'") from error
 
 from bwref._arrays.checks import check_axis, check_choice, check_count, refuse

@@ -5,9 +5,12 @@ import dataclasses
 import importlib
 import inspect
 
+from tests.support.versions import HAS_FLAX
+
 MODULES = (
     *("bwref", "bwref.sklearn", "bwkeras", "bwkeras.layers", "bwkeras.models"),
-    *("bwkeras.scores", "bwkeras.callbacks", "bwref.torch", "bwref.flax", "bwref.losses"),
+    *("bwkeras.scores", "bwkeras.callbacks", "bwref.torch", "bwref.losses"),
+    *["bwref.flax"] * HAS_FLAX,
 )
 
 

@@ -9,6 +9,7 @@ import bwref
 from bwkeras._cli import parser
 from tests.stored import interface
 from tests.support.oracle import DATA
+from tests.support.versions import HAS_FLAX
 
 RELEASED = json.loads((DATA / "interface-1.json").read_bytes())
 ADDED = {
@@ -81,7 +82,8 @@ def test_what_counts_as_a_break(new, fits):
 
 def test_names_and_signatures():
     names = interface.names()
-    assert set(names) == set(RELEASED["names"]) | ADDED
+    added = {name for name in ADDED if HAS_FLAX or not name.startswith("bwref.flax.")}
+    assert set(names) == set(RELEASED["names"]) | added
     assert [name for name, old in RELEASED["names"].items() if not accepts(names[name], old)] == []
 
 

@@ -1,18 +1,42 @@
 """Models saved by earlier releases, on each backend, open with the same predictions."""
 
+import json
 import pickle
+import zipfile
 
 import keras
 import numpy as np
 import pytest
 
 from bwkeras import layers
-from tests.support.harness import BACKEND
+from tests.support.harness import BACKEND, OLD_KERAS
 from tests.support.oracle import DATA, ESTIMATES, assert_close
 
 MODELS, CLASSES = DATA / "models", DATA / "classes"
 EXPECTED = dict(np.load(CLASSES / "expected.npz"))
 X, LABELS = EXPECTED["x"], EXPECTED["labels"]
+NEW_IN_KERAS = ("input_axes", "output_axes", "quantization_config")
+
+
+@pytest.fixture
+def load_class(tmp_path):
+    """Keras 3.16 wrote these files. An older one gets a copy without the settings that it lacks."""
+
+    def known(config):
+        return {k: v for k, v in config.items() if k not in NEW_IN_KERAS or v is not None}
+
+    def load(name):
+        path = CLASSES / f"{name}.keras"
+        if not OLD_KERAS:
+            return keras.saving.load_model(path)
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / path.name, "w") as new:
+            for member in set(old.namelist()) - {"config.json"}:
+                new.writestr(member, old.read(member))
+            config = json.loads(old.read("config.json"), object_hook=known)
+            new.writestr("config.json", json.dumps(config))
+        return keras.saving.load_model(tmp_path / path.name)
+
+    return load
 
 
 @pytest.mark.parametrize("recovery", ["scale_shift", "coloring"])
@@ -43,13 +67,13 @@ def test_fitted_whitening_layers():
     [("conditional_coloring", [X, LABELS]), ("spectral_linear", X), ("uout", X)],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_other_layers(name, inputs):
-    model = keras.saving.load_model(CLASSES / f"{name}.keras")
+def test_other_layers(name, inputs, load_class):
+    model = load_class(name)
     assert_close(model.predict_on_batch(inputs), EXPECTED[name], 1e-5)
 
 
-def test_uout_keeps_the_settings_that_only_training_shows():
-    layer = keras.saving.load_model(CLASSES / "uout.keras").layers[0]
+def test_uout_keeps_the_settings_that_only_training_shows(load_class):
+    layer = load_class("uout").layers[0]
     assert (layer.beta, layer.seed) == (0.25, 7)
 
 
@@ -75,8 +99,8 @@ def test_weights_that_say_what_they_hold():
             other.load_weights(path)
 
 
-def test_a_gan_with_its_optimizers():
-    gan = keras.saving.load_model(CLASSES / "gan.keras")
+def test_a_gan_with_its_optimizers(load_class):
+    gan = load_class("gan")
     generated = gan.generator.predict_on_batch([EXPECTED["noise"], LABELS])
     assert_close(generated, EXPECTED["generated"], 1e-4)
     logits = gan.discriminator.predict_on_batch([EXPECTED["images"], LABELS])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 BACKEND = keras.backend.backend()
+OLD_KERAS = int(keras.__version__.split(".")[1]) < 16
 native = importlib.import_module(f"tests.support.on_{BACKEND}")
 MODES = native.MODES
 float64 = getattr(native, "float64", contextlib.nullcontext)

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 
+from tests.support.versions import jax_float64
+
 MODES = ("jit",)  # Eagerly, JAX compiles each op by itself, so only a few tests ask for that.
-float64 = jax.enable_x64
+float64 = jax_float64
 
 # For the tests of sharding. This must precede JAX's first array.
 jax.config.update("jax_num_cpu_devices", 2)

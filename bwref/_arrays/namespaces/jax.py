@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
-from jax.sharding import NamedSharding, PartitionSpec, auto_axes
+from jax.sharding import NamedSharding, PartitionSpec
 
 from bwref._arrays.namespaces.default import Array, DefaultNamespace, T
 
@@ -32,6 +32,9 @@ class JaxNamespace(DefaultNamespace):
     ) -> tuple[Any, T]:
         sharding = jax.typeof(x).sharding
         if sharding.mesh.explicit_axes:
+            auto_axes = getattr(jax.sharding, "auto_axes", None)
+            if auto_axes is None:
+                raise NotImplementedError("A mesh with explicit axes needs JAX 0.7 or later")
             # Explicit axes want each slice and product annotated. Leave that to the compiler.
             layouts = (sharding, NamedSharding(sharding.mesh, PartitionSpec()))
             axes = sharding.mesh.explicit_axes

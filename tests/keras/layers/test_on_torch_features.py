@@ -68,14 +68,16 @@ def a_subclass_changed_in_place(layer):
     return first_order(lambda x: layer(x.as_subclass(Tagged), training=True).mul_(2).div_(2))
 
 
-@feature
 def torchscript_at_inference(layer):
     return first_order(traced_and_loaded(Called(layer, False)), "inference_dx")
 
 
-@feature
 def torchscript_in_training(layer):
     return first_order(traced_and_loaded(Called(layer, True)))
+
+
+if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
+    FEATURES += [torchscript_at_inference, torchscript_in_training]
 
 
 @feature

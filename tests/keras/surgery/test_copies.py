@@ -11,11 +11,13 @@ from keras.layers import BatchNormalization
 
 from bwkeras import convert, diagnose, freeze, recalibrate
 from bwkeras.layers import BatchWhitening, Uout
-from tests.support.harness import BACKEND, to_numpy
+from tests.support.harness import BACKEND, OLD_KERAS, to_numpy
 from tests.support.networks import data_for, kinds, predict, scramble, stack
 from tests.support.oracle import assert_close
 
 KEEP = {"recovery": "coloring", "verbose": False}
+# Keras 3.12 takes a plain function only as the second.
+REGULARIZER = "activity_regularizer" if OLD_KERAS else "kernel_regularizer"
 pytestmark = pytest.mark.filterwarnings("ignore:The frozen model has")
 
 
@@ -89,7 +91,7 @@ def scaled_by(factor):
         lambda: layers.Dense(4, partial(keras.activations.relu, negative_slope=0.3)),
         lambda: layers.GRU(4, scaled_by(2), scaled_by(0.5)),
         lambda: layers.TimeDistributed(
-            layers.Dense(4, lambda h: -h, kernel_regularizer=lambda w: 0.0)
+            layers.Dense(4, lambda h: -h, **{REGULARIZER: lambda w: 0.0})
         ),
     ],
     ids=["lambda", "partial", "two closures of one name", "nested"],
@@ -251,17 +253,24 @@ def test_a_stateful_rnn_goes_on_where_it_was(make, rng):
             assert_close(predict(copy, batch), expected, 1e-4)
 
 
+def inference_overrides_a_calls_flag():
+    """Whether a model's `training=False` beats a layer's `training=True`, as in Keras 3.12."""
+    inputs = keras.Input((64,))
+    model = keras.Model(inputs, layers.Dropout(0.5, seed=0)(inputs, training=True))
+    return predict(model, np.ones((1, 64), "float32")).all()
+
+
 def test_a_norm_that_always_trains_keeps_its_predictions(rng):
     inputs = keras.Input((6,))
     h = layers.Dense(6)(BatchNormalization()(inputs))
     model = scramble(keras.Model(inputs, BatchNormalization(name="always")(h, training=True)), rng)
     x = data_for(model, rng)
-    with pytest.warns(UserWarning, match="`training=True` reaches 'always' .* method='bn'"):
+    last = "itn" if inference_overrides_a_calls_flag() else "bn"
+    warns = pytest.warns(UserWarning, match="`training=True` reaches 'always' .* method='bn'")
+    with warns if last == "bn" else contextlib.nullcontext():
         new = convert(model, data=x, epsilon=0.5, **KEEP)
-    assert [layer.method for layer in new.layers if isinstance(layer, BatchWhitening)] == [
-        "itn",
-        "bn",
-    ]
+    methods = [layer.method for layer in new.layers if isinstance(layer, BatchWhitening)]
+    assert methods == ["itn", last]
     assert_close(predict(new, 2 * x), predict(model, 2 * x), 1e-4)
 
 
@@ -288,9 +297,11 @@ def test_monte_carlo_dropout_stays(arguments, seed, rng):
     )
     frozen, x = freeze(model), data_for(model, rng)
 
+    flag = {} if inference_overrides_a_calls_flag() else {"training": False}
+
     def draws(each):
         keras.utils.set_random_seed(0)
-        return [predict(each, x), predict(each, x)]
+        return [to_numpy(each(x, **flag)) for _ in range(2)]
 
     ours = draws(frozen)
     assert not np.allclose(*ours)

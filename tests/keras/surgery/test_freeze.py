@@ -10,10 +10,10 @@ from bwkeras import freeze
 from bwkeras._surgery import pointwise
 from bwkeras.layers import BatchWhitening, Uout, Whitening
 from tests.support import networks, oracle
+from tests.support.harness import OLD_KERAS
 from tests.support.networks import data_for, kinds, predict, scramble, whitening
 
 FIRST = {"data_format": "channels_first"}
-OLD_KERAS = int(keras.__version__.split(".")[1]) < 16
 NOT_LAST = ["EinsumDense", "BatchNormalization"] if OLD_KERAS else ["EinsumDense"]
 
 

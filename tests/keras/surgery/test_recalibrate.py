@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import keras
@@ -176,6 +177,16 @@ def test_so_does_an_interrupt_while_the_results_are_stored(x, monkeypatch):
     assert_same_weights(model.get_weights(), before)
 
 
+@pytest.fixture
+def usual_collector():
+    """The suite collects cycles rarely, and PyTorch 2.9 leaves each batch in one."""
+    before = gc.get_threshold()
+    gc.set_threshold(700)
+    yield
+    gc.set_threshold(*before)
+
+
+@pytest.mark.usefixtures("usual_collector")
 def test_memory_does_not_grow_with_the_stream(rng):
     model = stack(BatchNormalization(), shape=(256,))
 

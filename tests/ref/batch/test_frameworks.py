@@ -9,6 +9,7 @@ import torch
 import bwref
 from tests.support import oracle
 from tests.support.oracle import METHODS, assert_close
+from tests.support.versions import jax_float64
 
 
 def everything(x, dy, method):
@@ -32,7 +33,7 @@ def everything(x, dy, method):
 @pytest.mark.slow
 def test_results_stay_in_their_library(rng, method, library, dtype, tolerance):
     x, dy = oracle.correlated(rng, (40, 6)).astype(dtype), rng.normal(size=(40, 6)).astype(dtype)
-    with jax.enable_x64(dtype == "float64"):
+    with jax_float64(dtype == "float64"):
         if library == "torch":
             given = torch.asarray(x)
             results = everything(given, torch.asarray(dy), method)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import scipy.stats
+import scipy.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,7 +56,7 @@ def test_zca_is_symmetric(xp, x):
 
 @given(x=batches(), rng=generators)
 def test_zca_is_rotation_equivariant(xp, x, rng):
-    rotation = scipy.stats.ortho_group.rvs(x.shape[1], random_state=rng)
+    rotation, _ = np.linalg.qr(rng.normal(size=(x.shape[1],) * 2))
     assert_close(whiten(xp, x @ rotation, "zca"), whiten(xp, x, "zca") @ rotation, 1e-9)
 
 

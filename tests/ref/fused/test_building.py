@@ -89,6 +89,8 @@ def test_the_structures_are_xlas(tmp_path):
         '#include "xla/ffi/api/c_api.h"',
         *(f"static_assert({x});" for x in claims),
     ]
+    if "Extension_Base" not in Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text():
+        lines.insert(2, "using XLA_FFI_Extension_Base = XLA_FFI_InternalExtension;")  # its new name
     (tmp_path / "same.cc").write_text("\n".join(lines))
     folders = (f"-I{folder}" for folder in (compiling.SOURCES, jax.ffi.include_dir()))
     run("c++", "-std=c++17", "-fsyntax-only", *folders, "same.cc", cwd=tmp_path)

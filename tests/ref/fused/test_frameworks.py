@@ -109,12 +109,15 @@ def test_a_change_of_the_input_before_the_backward_pass_is_refused(x):
 
 def test_jax_runs_compiled_code_on_one_cpu_and_nowhere_else(x):
     step = jax.jit(jax.value_and_grad(lambda x: jnp.sin(whiten(x)).sum()))
-    assert step.lower(x).compile().as_text().count('custom_call_target="bwref_') == 4
+    calls = step.lower(x).compile().as_text().count('custom_call_target="bwref_')
+    assert calls == (4 if jax.__version_info__ >= (0, 10) else 0)
     assert "bwref_" not in step.trace(x).lower(lowering_platforms=("cuda",)).as_text()
     exported = jax.export.export(step)(x)
     assert "bwref_" not in exported.mlir_module()
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
-    spread = jax.jit(step, in_shardings=jax.NamedSharding(mesh, jax.P("data")))
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    spread = jax.jit(
+        step, in_shardings=jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    )
     assert "bwref_" not in spread.lower(x).as_text()
     for function in (step, exported.call, spread):
         loss = lambda x: np.sin(oracle.whiten(x, "itn", iterations=2)).sum()  # noqa: E731

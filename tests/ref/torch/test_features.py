@@ -245,10 +245,13 @@ def a_symbolic_trace(module):
     return at_inference(torch.fx.symbolic_trace(nn.Sequential(module)))
 
 
-@feature
 def a_torchscript_trace(module):
     torch.jit.save(torch.jit.trace(module.eval(), 2 * X[:3]), file := io.BytesIO())
     return at_inference(torch.jit.load(io.BytesIO(file.getvalue())))
+
+
+if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has no TorchScript.
+    feature(a_torchscript_trace)
 
 
 @slow_feature

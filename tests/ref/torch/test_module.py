@@ -12,6 +12,7 @@ from torch import nn
 from bwref.torch import BatchWhitening
 from tests.support import oracle
 from tests.support.oracle import ESTIMATES, assert_close
+from tests.support.versions import HAS_FLAX
 
 
 @pytest.fixture
@@ -102,7 +103,9 @@ def test_a_pickle_names_no_private_module(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "extra"), [("torch", "torch-module"), ("flax", "flax")])
+@pytest.mark.parametrize(
+    ("name", "extra"), [("torch", "torch-module"), *[("flax", "flax")] * HAS_FLAX]
+)
 def test_it_needs_its_framework_and_no_keras(name, extra):
     def importing(*absent):
         program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import bwref.{name}"

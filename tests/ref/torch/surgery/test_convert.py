@@ -60,7 +60,10 @@ def test_what_is_shared_stays_shared():
 
 @pytest.mark.parametrize("settings", [{"affine": False}, {"bias": False}, {"momentum": None}])
 def test_a_lone_norm(x, settings):
-    old = trained(nn.BatchNorm2d(3, **settings), x)
+    old = nn.BatchNorm2d(3, **{key: value for key, value in settings.items() if key != "bias"})
+    if "bias" in settings:
+        old.bias = None  # As `bias=False` does, in the versions that have it.
+    old = trained(old, x)
     assert_predicts(convert(old, data=x, recovery="coloring"), old, x)
     assert list(dict(convert(old).named_parameters())) == list(dict(old.named_parameters()))
 
