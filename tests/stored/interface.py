@@ -58,9 +58,14 @@ def names():
 
 def flags(parser):
     """Each command's arguments, as [how many values, default, choices, whether required]."""
+
+    def required(x):
+        # Any number of values may be given, but older versions of argparse call that required.
+        return x.required or (x.nargs == "*" and not x.option_strings)
+
     [commands] = (x for x in parser._actions if isinstance(x, argparse._SubParsersAction))
     return {
-        f"{command} {flag}": [x.nargs, repr(x.default), x.choices and list(x.choices), x.required]
+        f"{command} {flag}": [x.nargs, repr(x.default), x.choices and list(x.choices), required(x)]
         for command, own in commands.choices.items()
         for x in own._actions
         for flag in x.option_strings or [x.dest]

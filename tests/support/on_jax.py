@@ -1,3 +1,5 @@
+from inspect import signature
+
 import jax
 import jax.numpy as jnp
 
@@ -19,8 +21,11 @@ def values(variables):
 
 
 def stepper(layer, mode, training, shape):
+    # Keras 3.12's `stateless_call` would pass the flag on to a `call` that takes none.
+    flag = {"training": training} if "training" in signature(layer.call).parameters else {}
+
     def loss(x, weights, state, dy, mask):
-        y, state = layer.stateless_call(weights, state, x, training=training, mask=mask)
+        y, state = layer.stateless_call(weights, state, x, **flag, mask=mask)
         return jnp.sum(y * dy), (y, state)
 
     function = compiled(jax.grad(loss, argnums=(0, 1), has_aux=True), mode)
