@@ -1,5 +1,6 @@
 """JAX."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -18,7 +19,13 @@ def tensor(value: Any, dtype: str) -> Any:
     return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def replicas(xp: Namespace) -> Replicas | None:
+def replicas(xp: Namespace, synchronized: bool) -> Replicas | None:
+    if synchronized and jax.sharding.get_abstract_mesh().manual_axes:
+        warnings.warn(
+            "`synchronized=True` has no effect inside `shard_map`: each shard is whitened by "
+            "itself. Shard the batch under `jax.jit`, or use bwref.flax with `axis_name`.",
+            stacklevel=1,
+        )
     # Under keras.distribution an array is the global batch, and the compiler adds the exchanges.
     return None
 

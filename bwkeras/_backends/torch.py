@@ -7,10 +7,13 @@ from typing import Any
 import keras
 import torch
 
-from bwref.internal import namespace_of, torch_replicas
+from bwref.internal import Namespace, Replicas, namespace_of, torch_replicas
 
 namespace = namespace_of
-replicas = torch_replicas
+
+
+def replicas(xp: Namespace, synchronized: bool) -> Replicas | None:
+    return torch_replicas(xp)
 
 
 def tensor(value: Any, dtype: str) -> Any:

@@ -46,7 +46,8 @@ class BatchWhitening(keras.layers.Layer):
 
     Args:
         axis: The feature axis. Every position on the other axes is a sample.
-        momentum: The weight on the old value in the moving averages.
+        momentum: The weight on the old value in the moving averages. The default is the paper's
+            0.9, not Keras's 0.99: a stale matrix harms inference more than a stale variance.
         epsilon: The ridge on the diagonal of Σ. It is raised where rounding errors would swamp it.
         center: Whether to add the learned shift ``beta``.
         scale: Whether to multiply by the learned ``gamma``, which is W above.
@@ -55,8 +56,10 @@ class BatchWhitening(keras.layers.Layer):
             input leaves with variance 0.97 in groups of 16, and 0.59 in groups of 64.
         group_size: Consecutive features whitened together; the last group may be smaller. None
             means one group. Keep it well below the number of samples in a batch.
-        iterations: ItN's number of Newton steps.
-        estimate: What the moving average is taken over: ``"covariance"`` or ``"whitening"``.
+        iterations: ItN's number of Newton steps, at most 100.
+        estimate: What the moving average is taken over: ``"covariance"`` or ``"whitening"``, as
+            for `bwref.RunningEstimator`. Weights saved with the other estimate are refused, except
+            those in format 1, which do not record it.
         recovery: ``"scale_shift"`` makes ``gamma`` one scale per feature. ``"coloring"`` makes
             it one d × d matrix across all groups.
         synchronized: Whether to whiten by the statistics of all replicas' batches together.
@@ -74,6 +77,23 @@ class BatchWhitening(keras.layers.Layer):
         training: Whether to use, and learn from, the batch's statistics.
         mask: Marks the samples to keep. It has the shape of ``inputs`` without the feature axis,
             or the first axes of that. Masked positions come out as ``beta``.
+
+    Weights:
+        For d features in n groups of g, ``beta`` and ``moving_mean`` have shape (d,), and so has
+        ``gamma`` unless it is a coloring. ``moving_covariance`` or ``moving_whitening`` has shape
+        (n, g, g), and starts as identities. A smaller last group is padded as the identity, and
+        ``method="bn"`` has groups of one. The moving covariance includes the ridge, so inference
+        adds no second one.
+
+    Few samples:
+        The layer warns once, by its name, if a batch has no more samples than a group has features.
+        For ItN with up to 5 iterations, it warns only if there are also 16 or fewer. It cannot warn
+        under TensorFlow's XLA when the batch size is unknown.
+
+    Inference:
+        With ``estimate="covariance"``, traced code derives G on every call, which `bwkeras.freeze`
+        avoids. Eager code keeps G until the settings or the moving covariance change. It compares
+        their values to tell, so on a GPU it waits for the device once per layer, except on JAX.
 
     Example:
         >>> import numpy as np
@@ -231,7 +251,7 @@ class BatchWhitening(keras.layers.Layer):
         mask = None if mask is None else backend.tensor(mask, "bool")
         xp, settings, state = backend.namespace(x), self._settings, self._state()
         if training and self.trainable:
-            replicas = backend.replicas(xp)
+            replicas = backend.replicas(xp, settings.synchronized)
             if not self._warned:
                 self._warn_if_few_samples(settings, x, replicas)
             y, state = self._train(xp, settings, x, gamma, beta, state, mask, replicas)

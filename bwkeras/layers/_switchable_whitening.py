@@ -20,6 +20,10 @@ class SwitchableWhitening(PerExampleWhitening):
     ``covariance_logits``. At inference, or when not ``trainable``, moving averages stand in for
     the batch's. Arguments that are not listed, and the call's, are as for `BatchWhitening`.
 
+    Each covariance stays centred on its own mean, and the moving covariance holds no ridge. The
+    authors' layer has a momentum of 0.99 and ``initial_variance=0``, and their ``sw_type=3`` adds
+    ``"layer"``.
+
     Args:
         statistics: What is mixed: ``"batch"``, and any of ``"instance"`` and ``"layer"``. The last
             is one mean and one variance over all of an example's values.
@@ -86,7 +90,7 @@ class SwitchableWhitening(PerExampleWhitening):
         parameters = switchable.Parameters(gamma, beta, *map(self._read, logits))
         state = RunningState(self._read(self.moving_mean), self._read(self.moving_covariance))
         trains, settings = training and self.trainable, self._settings
-        replicas = backend.replicas(xp) if trains else None
+        replicas = backend.replicas(xp, settings.synchronized) if trains else None
         y, batch = switchable.whiten(
             xp, settings, self.statistics, x, parameters, None if trains else state, mask, replicas
         )

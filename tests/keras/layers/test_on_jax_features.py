@@ -46,11 +46,13 @@ def explicit_sharding_eagerly_at_inference(layer):
     return {"y": y}
 
 
-@feature
 def shard_map(layer):
     mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
     each = jax.shard_map(pure(layer), mesh=mesh, in_specs=ROWS, out_specs=ROWS)
     return first_order(lambda x: each(jnp.concat([x, 2 * x]))[: len(x)])
+
+
+feature(shard_map)
 
 
 @feature
@@ -92,3 +94,11 @@ def test_bwref_takes_an_explicitly_sharded_batch():
         oracle.assert_close(each, oracle.whiten(X, "zca"), 1e-4)
     oracle.assert_gradient(pullback(sharded(DY)), oracle.loss_near(X, DY, "zca"), X, 1e-4)
     oracle.assert_close(bwref.moments(x).covariance[0], oracle.covariance_of(X), 1e-5)
+
+
+@pytest.mark.filterwarnings("error:`synchronized")
+def test_shard_map_cannot_synchronize_and_says_so():
+    with pytest.warns(UserWarning, match="no effect inside `shard_map`"):
+        features.check("itn", shard_map(features.build("itn", synchronized=True)))
+    shard_map(features.build("itn"))
+    first_order(pure(features.build("itn", synchronized=True)))
