@@ -26,8 +26,9 @@ class WhiteningMonitor(keras.callbacks.Callback):
       the epoch's batches, for the matrix that the layer averages, as means over its entries.
 
     Each batch's matrix is recovered from the step that the moving average took, so the model is
-    not changed. The diversity is NaN where there was no step, as in a frozen layer, and too high
-    for a layer that is called twice in a step.
+    not changed. That needs ``steps_per_execution=1``. The diversity is NaN where there was no step,
+    as in a frozen layer, and too high for a layer that is called twice in a step. A short batch
+    counts with the weight that `bwref.RunningEstimator` gives it.
 
     Example:
         >>> model = keras.Sequential([keras.Input((4,)), BatchWhitening(name="white")])

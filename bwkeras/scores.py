@@ -42,6 +42,7 @@ def inception_v3(channels: int = 3, weights: str | None = "imagenet") -> keras.M
     """Keras's InceptionV3 as a feature network for images of any size in [−1, 1].
 
     Its weights are not those of the 2015 graph behind most published scores, so expect an offset.
+    It has been tested only with random weights.
 
     Args:
         channels: 3, or 1 for grey images.

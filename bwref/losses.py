@@ -30,6 +30,8 @@ def whitening_mse(
     TensorFlow, JAX and PyTorch can differentiate it. It uses only the rows that it is given, so
     with many devices, average their losses as usual.
 
+    The authors' code and lightly have a ``slice_size`` of 128 or 256, and a random ``permutation``.
+
     Args:
         views: Two or more arrays of shape (batch, features), or one array that stacks them.
         slice_size: Whiten runs of this many rows by themselves; by default, the whole batch. Rows

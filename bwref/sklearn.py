@@ -55,7 +55,8 @@ class Whitener(TransformerMixin, BaseEstimator):
     """Centres and decorrelates features, as `bwref.fit_whitening` does: ``y = G (x − mean)``.
 
     ``X`` has shape (samples, features). It may be a DataFrame, a ``numpy.memmap``, which is read
-    in slices, or a Dask array, which is fitted in one pass and transformed lazily.
+    in slices, or a Dask array, which is fitted in one pass and transformed lazily. A chunk that
+    ``partial_fit`` refuses leaves the fit as it was, and a pickled fit can be continued.
 
     Args:
         method: ``"zca"``, ``"pca"``, ``"zca-cor"``, ``"pca-cor"``, ``"cholesky"``, ``"bn"`` or

@@ -71,6 +71,18 @@ def compare(
     Returns:
         A `Comparison`, which prints as a table, shows in a notebook, plots and saves.
 
+    How it runs:
+        - Every run has a new optimizer, at step 0. Callbacks are no part of a compiled model, so a
+          schedule must be the optimizer's.
+        - A seed fixes the batches and the dropout, for all norms and rates alike. It does not
+          change the initial weights.
+        - A stream is recorded to a temporary file, once for each seed, so that all runs get the
+          same shuffling and augmentation. If its epochs exceed 4 GiB, each run reads it anew, and a
+          note says so. A generator is refused.
+        - Each norm has one copy of the model, so memory does not grow with the number of runs.
+        - A run ends when its loss or score is not finite. A rate at which any seed diverged is
+          never the best.
+
     Example:
         >>> x = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
         >>> model = keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization()])

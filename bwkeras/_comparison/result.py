@@ -27,14 +27,34 @@ class Comparison:
         model: The model's name.
         metric: The name of the score.
         rises: Whether a higher score is better.
-        best: For ``"bn"`` and each candidate, its results at its best rate, among them ``score``
-            and ``learning_rate``. Both are NaN if it diverged at every rate.
+        best: For ``"bn"`` and each candidate, its results at the rate with the best final score.
+            Its ``score`` and ``learning_rate`` are NaN if it diverged at every rate.
         target: The score of batch normalization's best epoch, at its best rate.
         winner: A key of ``best``, or None if it is too close to call.
         advice: What to do, in words.
         notes: What else bears on the result.
-        runs: Every finished run.
+        runs: Every finished run's ``name``, ``rate_factor``, ``learning_rate``, ``seed``,
+            ``diverged`` and ``test_score``, and by epoch its ``scores`` and the ``steps`` and
+            ``seconds`` so far.
         interrupted: Whether a ``KeyboardInterrupt`` ended the comparison early.
+
+    Fields of best:
+        rate_factor: The multiple of the model's learning rate.
+        learning_rate: The rate, or the schedule's peak.
+        score: The final validation score, as a mean over the seeds.
+        spread: Its standard deviation over the seeds.
+        seeds: How many seeds finished.
+        scores: The mean score after each epoch.
+        test_score: The mean score on any ``test_data``.
+        seconds_per_step: The median over all its epochs, without validation.
+        steps_to_target: The steps until the first epoch that reaches ``target``, or None.
+        seconds_to_target: The time of those steps.
+        at_edge: Whether the factor is the lowest or the highest that was tried.
+
+    Too close to call:
+        A lead must exceed chance. With several seeds that is a one-sided t-test at 95%, and for a
+        share such as accuracy also one standard error of the validation set. With one seed it is
+        two such standard errors, or 5% of any other score.
 
     Example:
         >>> import bwkeras, keras, numpy as np

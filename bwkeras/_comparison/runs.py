@@ -12,7 +12,7 @@ BASELINE = "bn"
 
 @dataclass(frozen=True)
 class Run:
-    """One norm at one rate and seed. The manual's page on comparing defines each field."""
+    """One norm at one rate and seed. `Comparison` defines each field."""
 
     name: str
     rate_factor: float
@@ -27,7 +27,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Best:
-    """One norm at its best rate, over the seeds. The manual defines each field."""
+    """One norm at its best rate, over the seeds. `Comparison` defines each field."""
 
     rate_factor: float = math.nan
     learning_rate: float = math.nan

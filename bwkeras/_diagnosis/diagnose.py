@@ -31,6 +31,11 @@ def diagnose(
     more with dropout on. It is left unchanged. Activations are reduced batch by batch, so memory
     does not grow with the data.
 
+    Each batch starts with the same few probe examples, and the SND is corrected for those and for
+    the finite data. Of a layer wider than 2,048 features, only the first 2,048 are examined. At
+    most 1 GiB of an iterable is read. Instance, group and switchable whitening are left out, with a
+    note.
+
     Args:
         model: A built model. Nested models, custom layers and subclassed models are searched.
         data: The model's inputs, preprocessed as in training: an array, a list or dict of arrays,

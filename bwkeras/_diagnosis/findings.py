@@ -23,7 +23,7 @@ _xp = namespace_of(np.zeros(()))
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One call of one norm layer. The manual's page on diagnosis defines each field."""
+    """One call of one norm layer. `Report` defines each field."""
 
     name: str
     method: str

@@ -43,6 +43,25 @@ class Report:
         notes: What was left out, and why.
         max_noise: The largest relative SND that the suggestions allowed.
 
+    Fields of layers:
+        name: The layer's path in the model. ``method``, ``group_size`` and ``features`` are its
+            settings.
+        samples: The unmasked feature vectors in a batch.
+        samples_per_feature: That number over ``features``.
+        rank: Of the input's covariance. It cannot exceed the number of samples seen.
+        condition_before: The input's condition number, within that rank.
+        condition_after: The output's, before scale and shift.
+        variance_shift: ``max(real / moving, moving / real)`` of the total variance, with dropout
+            off. A layer that averages G is compared by its output's variance.
+        dropout_shift: The same ratio between dropout on and off. Any noise that only training has
+            counts as dropout.
+        mean_shift: The distance between the real and the moving mean, in standard deviations.
+        shift_cause: None, unless ``variance_shift`` exceeds 1.2. Then it is ``"dropout"`` if
+            ``dropout_shift`` exceeds 1.1, and otherwise ``"statistics"``.
+        candidates: For each ``method`` and each ``group_size`` of 4, 16, 64 and 256, the ``snd``,
+            and the ``relative_snd``, which is that over the output's length.
+        suggestion: A ``method``, a ``group_size`` and the ``reason`` for them.
+
     Example:
         >>> import bwkeras, keras, numpy as np
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])

@@ -69,6 +69,29 @@ def convert(
     Returns:
         The new model, not compiled.
 
+    What is copied:
+        Every variable is copied as it is, including LoRA's factors, quantized weights, seeds and an
+        RNN's state. So are vocabularies, and attributes that hold numbers, text or arrays. A
+        warning names what the copy lacks, such as the methods of a subclass. A weight that is tied
+        between two layers, or that a ``Lambda`` or an operation reads directly, is refused.
+
+    The check:
+        Where the predictions are to stay, both models run on four examples, which come from
+        ``data`` or are made up. A layer that differs by more than 1e-3 of its largest output, or by
+        a few roundings in half precision, is refused by name. Otherwise the layers that are not
+        replaced are checked, if some are custom ones. A warning says if no check was possible.
+
+    Keeping the predictions:
+        The new layers always have ``center`` and ``scale``, and drop any ``gamma_constraint``. A
+        norm that the model calls with ``training=True`` gets ``method="bn"`` and a warning, since
+        no whitening equals it on every batch. Keras 3.16 hands one call's ``training=True`` on to
+        later layers that are given none, so the same goes for those.
+
+    Masks:
+        `BatchWhitening` puts β at masked positions and stock layers do not, so a conversion that
+        keeps the predictions warns if a mask reaches it. The copy is refused if those values reach
+        the output, as through ``Flatten``.
+
     Example:
         >>> x = np.random.default_rng(0).normal(size=(100, 4)).astype("float32")
         >>> stack = [keras.Input((4,)), keras.layers.Dense(8), keras.layers.BatchNormalization()]

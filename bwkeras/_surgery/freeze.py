@@ -47,6 +47,34 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
     Raises:
         ValueError: If a layer cannot be written with stock layers, or its copy differs from it.
 
+    What is folded:
+        The layer before may be a Dense, or a plain, transposed or separable convolution. It may be
+        a grouped or depthwise one if no whitening group spans two of its groups. Dropout, `Uout` or
+        an identity may lie between. The folded layer keeps its name, unless the whitening layer was
+        an output. Nothing is folded across the boundary of a nested model.
+
+    What the rest becomes:
+        - A diagonal map becomes a ``BatchNormalization``.
+        - With one group, a trained coloring, a mask, or at most 16 features, the layer becomes one
+          ``Dense``, or an ``EinsumDense`` if the features are not last.
+        - Otherwise it becomes a small model that multiplies group by group.
+        - `Uout` becomes an identity, and `Whitening` is frozen as `BatchWhitening` is.
+
+        These layers compute in float32 under mixed precision, and a ``Normalization`` before them
+        subtracts a large mean. There is a warning if the result has over 10% more parameters than
+        the model would have with batch normalization.
+
+    Limits:
+        What is copied, the check and masks are as for `convert`. A `BatchWhitening` or `Uout` that
+        the model calls with ``training=True`` is refused. One that only inherits that flag from an
+        earlier call, as in Keras 3.16, is frozen with a warning. Instance, group and switchable
+        whitening are refused, since no fixed map repeats them.
+
+        Before 3.16, Keras on TensorFlow adds a bias along the last axis whenever the lengths allow
+        it. Under those versions, features that are not last are never folded: they become an
+        ``EinsumDense``, and a ``BatchNormalization`` that adds the bias. So freeze with the Keras
+        that will serve the model, or an older one.
+
     Example:
         >>> stack = [keras.Input((8, 8, 3)), layers.Conv2D(16, 3), BatchWhitening(), layers.ReLU()]
         >>> [type(layer).__name__ for layer in freeze(keras.Sequential(stack)).layers]

@@ -23,8 +23,9 @@ def recalibrate(
     `SwitchableWhitening` layers at any depth, in subclassed models too. Frozen layers keep their
     statistics, with a warning.
 
-    It is one pass in bounded memory. No other weight changes, and if it fails or is interrupted,
-    none does.
+    It reads the data once, a batch at a time. During that pass, each norm uses the statistics
+    collected so far. So the first norm's statistics are exact, and a later one's converge as the
+    pass goes on. No other weight changes, and if it fails or is interrupted, none does.
 
     Args:
         model: A built model, which is changed in place.
@@ -33,6 +34,11 @@ def recalibrate(
             are ignored. Arrays are read in a fixed random order; shuffle an iterable yourself.
         batch_size: How many examples of arrays to run at a time. An iterable keeps its batches.
         verbose: Whether to show a progress bar.
+
+    Forms of data:
+        A SciPy sparse matrix, a DataFrame and a ``DataLoader`` are taken too. A tuple is read as
+        ``(inputs, labels)`` if it can be, with a warning where it could also be batches. Ragged
+        tensors and arrays with masked entries are refused.
 
     Example:
         >>> import numpy as np

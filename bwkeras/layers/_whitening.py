@@ -40,6 +40,10 @@ class Whitening(keras.layers.Layer):
     Like ``keras.layers.Normalization``, it does not train. Its weights are set by `adapt`, by
     `from_transform` or by loading, and calling it on data before that is an error.
 
+    The shapes of its weights do not depend on the data, so PCA's ``n_components`` must be an
+    integer. Weights saved with the other ``invert`` are refused, except those in format 1. The
+    layer also runs in a ``tf.data`` pipeline, on any backend.
+
     Args:
         method: As for `bwref.fit_whitening`, and so are ``n_components``, ``epsilon``, ``ddof``
             and ``shrinkage``. PCA gives ``n_components`` outputs, by default one per feature.

@@ -20,6 +20,10 @@ def discriminator(
 ) -> keras.Model:
     """Build a network from images to one logit each, of shape (batch, 1).
 
+    It has its own spectral normalization. The gradient of Keras's ``SpectralNormalization`` leaves
+    out the norm's derivative on TensorFlow and PyTorch, but not on JAX, so it would train
+    differently by backend.
+
     Args:
         image_shape: (height, width, channels).
         architecture: ``"dcgan"`` is seven convolutions, from an eighth of ``width`` to all of it.

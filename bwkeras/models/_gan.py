@@ -34,6 +34,9 @@ class GAN(keras.Model):
     - ``"hinge"``: ``max(0, 1 − r) + max(0, 1 + f)``, and ``−f``
     - ``"non_saturating"``: ``softplus(−r) + softplus(f)``, and ``softplus(−f)``
 
+    It saves and resumes with both optimizers. It trains on every backend and under
+    ``MirroredStrategy``, and refuses ``torch.distributed``.
+
     Args:
         generator: A model from noise, or from ``[noise, labels]``, to images.
         discriminator: A model from images, or from ``[images, labels]``, to one logit each.

@@ -68,6 +68,9 @@ def snd(
     A probe x is normalized as a part of s random batches, which gives outputs ``y₁ … yₛ``. Its
     disturbance is the mean of ``‖yᵢ − mean y‖``, and the SND is the mean over N probes.
 
+    Batches are drawn without replacement. Up to one probe for every 50 examples share a batch, and
+    so one decomposition. That lowers the SND by at most 1%.
+
     Args:
         data: Examples along the first axis. Batches are made of whole examples. In feature maps,
             a probe is the feature vector at one position of its example.

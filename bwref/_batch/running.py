@@ -154,6 +154,14 @@ class RunningEstimator:
             batch whose G is far above the average.
         momentum: The weight on the old value, as in Keras: the paper's 1 − λ.
 
+    Short batches:
+        The G of a short batch, such as an epoch's last, can be hundreds of times the usual. So with
+        ``estimate="whitening"`` and groups of g, a batch of fewer than ``max(2g, 8)`` samples has
+        its weight multiplied by ``4 / (r + 2)`` if r > 2. Here r is how many times larger ``‖G‖²``
+        is than the average's, or an eighth of that ratio for ``‖G (batch mean − moving mean)‖²``.
+        If all batches are that short, the average catches up within about 100 steps. A full batch
+        of identical samples still spoils the average of G. The default estimate is safe from both.
+
     Example:
         >>> import numpy as np
         >>> batches = 3 * np.random.default_rng(0).normal(size=(100, 256, 4))

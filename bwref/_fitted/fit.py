@@ -47,6 +47,19 @@ def fit_whitening(
         ValueError: If the data hold NaN or infinity, differ in their features, or have fewer than
             two samples.
 
+    Weak directions:
+        Without ε or α, a direction comes out as zero if its variance is below ``max(d, 64) · 2⁻⁵²``
+        of the largest, or could be the rounding of the data or of their products. The data's
+        rounding is that of its dtype, and in a stream of several dtypes each counts by its share of
+        the samples. Float32 data of more than 256 features is multiplied in float32, so convert it
+        to float64 to resolve its weakest directions.
+
+    Limits:
+        ``min(m, d) · d`` may be at most 2²⁸. Masked entries and sparse matrices are refused. No
+        gradient flows through a fit: PyTorch tensors that require one give a warning, and JAX's
+        tracers an error. Products with the samples run in their own library and on their own
+        device.
+
     Example:
         >>> import numpy as np
         >>> x = np.random.default_rng(0).normal(size=(500, 2)) @ [[2.0, 1.0], [0.0, 1.0]]

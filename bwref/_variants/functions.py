@@ -56,6 +56,8 @@ def group_whiten(
     The other arguments are as for `instance_whiten`. With ``method="bn"`` it is group
     normalization.
 
+    The authors' layer ignores its ε, so ``epsilon=0`` gives its numbers.
+
     Example:
         >>> x = np.random.default_rng(0).normal(size=(3, 6, 50)).cumsum(axis=1)
         >>> rows = group_whiten(x, "zca", axis=1, groups=2)[0].reshape(2, 150)

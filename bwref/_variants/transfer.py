@@ -27,6 +27,13 @@ def transfer(
     ``y = Σ_style^(1/2) Σ_content^(-1/2) (x − mean_content) + mean_style``. Every framework can
     differentiate it, TensorFlow included, and it is finite for singular or one-pixel inputs.
 
+    Pass one image at a time. To restyle a region, index it out first. Without ``epsilon``, a
+    constant feature is left out and gets no gradient.
+
+    PytorchWCT has ``epsilon=(1, 0)``, and its α is ``strength``. It also drops directions whose
+    variance is below 1e-5, which ``epsilon`` only damps. CORAL in the adapt library has
+    ``epsilon=1e-5, center=False``.
+
     Args:
         content: An array of rank 2 or more. Every position on the other axes is a sample.
         style: Likewise, with the same features and any number of samples but none.

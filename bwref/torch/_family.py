@@ -159,6 +159,10 @@ class SwitchableWhitening(PerExampleWhitening):
     ``covariance_logits``. After ``eval()``, running averages stand in for the batch's. Arguments
     that are not listed, and the call's, are as for `BatchWhitening`.
 
+    Each covariance stays centred on its own mean, and the running covariance holds no ridge.
+    ``synchronized=True`` breaks a compiled graph. The authors' layer has ``momentum=0.01`` and
+    ``initial_variance=0``, and their ``sw_type=3`` adds ``"layer"``.
+
     Args:
         statistics: What is mixed: ``"batch"``, and any of ``"instance"`` and ``"layer"``. The last
             is one mean and one variance over all of an example's values.

@@ -58,6 +58,16 @@ class BatchWhitening(Norm):
         mask: Marks the samples to keep. It has the shape of ``input`` without the feature axis, or
             the first axes of that. Masked positions come out as ``bias``.
 
+    Buffers:
+        ``running_mean`` has shape (d,), and the running matrices (groups, g, g), as in
+        `bwref.RunningState`. A checkpoint of the other estimate is refused. ``num_batches_tracked``
+        does not count an empty or non-finite batch, which changes no statistic.
+
+    Export:
+        ``torch.onnx.export(module, ...)`` writes G as a constant, since ONNX cannot decompose a
+        matrix. To convert an ``ExportedProgram`` of ZCA, PCA or Cholesky instead, `freeze` the
+        module first.
+
     Example:
         >>> import torch
         >>> x = torch.randn(500, 2) @ torch.tensor([[2.0, 1.0], [0.0, 1.0]])

@@ -1,4 +1,8 @@
-"""Decoding a folder's images into one array."""
+"""Decoding a folder's images into one array.
+
+Only the first page or frame of a file is read. Images stay grey if all are stored as grey, and are
+otherwise RGB. Grey images of 16 or 32 bits share one scale, and 16-bit colour gives its upper bits.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The classifiers by name."""
+"""The classifiers by name. As in the paper, the MLP's norms have no scale and shift."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""The passes as array operations, which every library can run, trace and differentiate."""
+"""The passes as array operations, which every library can run, trace and differentiate.
+
+With ``A = (W G)ᵀ``, five products touch the activations: ``xcᵀ xc`` and ``xc A`` forward, and
+``dyᵀ xc``, ``dy Aᵀ`` and ``xc dΣ`` backward. Only the centred input is saved. JAX gets the
+accelerator's layout on any device, since a trace does not know where it will run.
+"""
 
 from typing import NamedTuple
 

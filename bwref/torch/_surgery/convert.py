@@ -62,6 +62,13 @@ def convert(
             that differs.
         **arguments: For the new modules. They override what is taken over.
 
+    Limits:
+        What was shared stays shared in the copy. One of timm's norms with an activation inside
+        becomes a ``Sequential`` of ``norm``, ``drop`` and ``act``. Any other batch norm with a
+        ``forward`` of its own, hooks or a parametrization is refused by name. The count of batches
+        starts again, so with ``momentum=None`` new batches soon outweigh statistics that knew no
+        correlations.
+
     Example:
         >>> import torch
         >>> from torch import nn

@@ -37,6 +37,18 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
     Raises:
         ValueError: If a module cannot be written with stock ones, or its copy differs from it.
 
+    What is replaced:
+        A merged module leaves an ``Identity``. A grouped convolution is not merged if its groups
+        cut through the whitening's. A module that has never been called may get inputs of any rank,
+        so it becomes a ``torch.fx.GraphModule`` around a ``Linear``. One that is given a mask, or
+        has no running statistics, is refused.
+
+    Limits:
+        ``forward`` is read with ``torch.fx``. Where it branches on the input, tests its type or has
+        optional arguments, pass ``data``. Merging then happens within the parts that can be read,
+        if ``forward`` does not name the layers inside them. Other methods of your class are not
+        read, so one that calls a merged convolution alone gets the whitened output.
+
     Example:
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 16, 3), BatchWhitening(16), nn.ReLU())

@@ -21,6 +21,10 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
 
     It is one pass in bounded memory. Nothing else changes, and if it fails, nothing does.
 
+    A norm with an unknown ``forward`` is left alone, with a warning. To pass optional arguments,
+    give a dict of their names, or ``((x, mask), y)``. Each process of a distributed job reads only
+    its own ``data``.
+
     Args:
         module: It is changed in place.
         data: The inputs, preprocessed as at inference: a tensor or an array, a tuple or dict of
