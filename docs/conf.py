@@ -1,15 +1,18 @@
 """Sphinx's settings. Build with `sphinx-build -W docs build/site`."""
 
 import inspect
+import os
 from importlib import metadata
 from typing import Any
 
 from sphinx.application import Sphinx
 from sphinx.util.inspect import signature, stringify_signature
 
+os.environ["KERAS_BACKEND"] = "jax"  # The `docs` extra has no TensorFlow.
+
 project = html_title = "batch-whitening"
 release = metadata.version(project)
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxarg.ext"]
 html_theme = "furo"
 html_show_copyright = html_copy_source = False
 myst_heading_anchors = 3
@@ -20,7 +23,16 @@ autodoc_inherit_docstrings = False  # Keras's are Markdown.
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"
-napoleon_custom_sections = [("Call arguments", "params_style"), "Reference"]
+napoleon_custom_sections = [
+    *(
+        (title, "params_style")
+        for title in ("Call arguments", "Fields of best", "Fields of layers")
+    ),
+    *("Buffers", "Export", "Few samples", "Forms of data", "How it runs", "Inference", "Limits"),
+    *("Keeping the predictions", "Masks", "Reference", "Short batches", "The check", "Weights"),
+    *("Too close to call", "Weak directions", "What is copied", "What is folded"),
+    *("What is replaced", "What the rest becomes"),
+]
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 

@@ -1,9 +1,9 @@
 """`python -m tests.benchmarks.endurance DATA`: the setting in which the paper's ZCA fails.
 
 Full ZCA, 512 wide, follows each layer of an MLP, and batches of 64 leave every covariance singular.
-It takes too long for the test suite. DATA is as for `bwkeras train --data`.
 """
 
+import argparse
 import sys
 import warnings
 
@@ -19,7 +19,9 @@ STEPS, BATCH_SIZE = 1000, 64
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
-    data = datasets.load(sys.argv[1])
+    parser = argparse.ArgumentParser("python -m tests.benchmarks.endurance", description=__doc__)
+    parser.add_argument("data", metavar="DATA", help="as for `bwkeras train --data`")
+    data = datasets.load(parser.parse_args().data)
     model = mlp(
         data.input_shape,
         len(data.classes),

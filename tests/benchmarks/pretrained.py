@@ -4,6 +4,7 @@ It needs ``huggingface_hub`` and ``safetensors``, and downloads timm's ``resnet1
 (Wightman, Touvron and Jégou; Apache 2.0). The images are crops of scikit-learn's two photographs.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -90,6 +91,9 @@ def main():
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(
+        "python -m tests.benchmarks.pretrained", description=__doc__
+    ).parse_args()
     # By its full name, which the pickle of `Block` then has.
     from tests.benchmarks import pretrained
 

@@ -1,10 +1,6 @@
-"""`python -m tests.benchmarks.evidence DATA`: training runs behind the manual's figures.
+"""`python -m tests.benchmarks.dropout DATA`: dropout before a norm, diagnosed and recalibrated."""
 
-They are those on diagnosis and deployment, and take too long for the test suite.
-DATA is as for `bwkeras train --data`.
-"""
-
-import sys
+import argparse
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -80,7 +76,9 @@ def first_layer_error(model, images):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
-    data = datasets.load(sys.argv[1])
+    parser = argparse.ArgumentParser("python -m tests.benchmarks.dropout", description=__doc__)
+    parser.add_argument("data", metavar="DATA", help="as for `bwkeras train --data`")
+    data = datasets.load(parser.parse_args().data)
     table(
         "Dropout", ["before each norm", "variance shifts", "flags", "test accuracy"], dropout(data)
     )
