@@ -10,7 +10,7 @@ def jax_float64(enabled=True):
     """A scope in which JAX has float64. JAX 0.6 still calls it experimental."""
     import jax.experimental
 
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(enabled)
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(enabled)
 
 
 def pytest_ignore_collect(collection_path):
