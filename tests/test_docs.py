@@ -36,7 +36,9 @@ def examples(page, language="python"):
 
 def commands(page, program):
     """The arguments of each shell line that calls ``program``, after any variables."""
-    lines = (line for block in examples(page, "sh") for line in block.splitlines())
+    lines = (
+        line for block in examples(page, "sh") for line in block.replace("\\\n", "").splitlines()
+    )
     found = (re.fullmatch(rf"(?:\w+=\S+ )*{program}(.*)", line) for line in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
 

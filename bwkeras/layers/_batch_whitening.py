@@ -52,8 +52,9 @@ class BatchWhitening(keras.layers.Layer):
         center: Whether to add the learned shift ``beta``.
         scale: Whether to multiply by the learned ``gamma``, which is W above.
         method: ``"itn"`` (or ``"iternorm"``), ``"zca"``, ``"cholesky"`` (or ``"cd"``), ``"pca"``
-            or ``"bn"``, in any letter case. ItN whitens only partly: with 5 iterations, white
-            input leaves with variance 0.97 in groups of 16, and 0.59 in groups of 64.
+            or ``"bn"``, in any letter case. Iterative normalization (ItN) whitens only partly:
+            with 5 iterations, white input leaves with variance 0.97 in groups of 16, and 0.59 in
+            groups of 64.
         group_size: Consecutive features whitened together; the last group may be smaller. None
             means one group. Keep it well below the number of samples in a batch.
         iterations: ItN's number of Newton steps, at most 100.
