@@ -16,6 +16,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphin
 html_theme = "furo"
 html_show_copyright = html_copy_source = False
 myst_heading_anchors = 3
+smartquotes_action = "qe"  # Without "D", which would print --out with one dash.
 
 default_role = "py:obj"
 autodoc_default_options = {"members": True, "imported-members": True}

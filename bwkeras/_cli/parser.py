@@ -77,9 +77,11 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         type=_norm,
         help="the candidates, as METHOD or METHOD-GROUPSIZE (default: itn-64)",
     )
-    parser.add_argument("--epochs", type=_integer(1), metavar="N", help="of each run (default: 5)")
     parser.add_argument(
-        "--batch-size", type=_integer(2), metavar="N", help="(default: 32, as in `fit`)"
+        "--epochs", type=_integer(1), metavar="N", help="the length of each run (default: 5)"
+    )
+    parser.add_argument(
+        "--batch-size", type=_integer(2), metavar="N", help="the samples in a step (default: 32)"
     )
     parser.add_argument(
         "--rate-factors",
@@ -110,13 +112,17 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "images by class (default: digits, which needs no download)",
     )
     parser.add_argument(
-        "--model", type=str.lower, choices=catalog.WIDTHS, default="mlp", help="(default: mlp)"
+        "--model",
+        type=str.lower,
+        choices=catalog.WIDTHS,
+        default="mlp",
+        help="the network (default: mlp)",
     )
     parser.add_argument(
         "--width",
         type=_integer(1),
         metavar="N",
-        help="of the first layer (default: 256 for the MLP, and 64 for the others)",
+        help="the first layer's features (default: 256 for the MLP, and 64 for the others)",
     )
     parser.add_argument(
         "--placement",
@@ -136,19 +142,20 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "--epochs",
         type=_integer(1),
         metavar="N",
-        help=f"(default: {catalog.DEFAULT_EPOCHS}, or enough for 100 steps)",
+        help=f"the length of each run (default: {catalog.DEFAULT_EPOCHS}, or enough for 100 steps)",
     )
     parser.add_argument(
         "--batch-size",
         type=_integer(2),
         metavar="N",
-        help="(default: 1024 for the MLP and 256 for the others, or less on a small data set)",
+        help="the samples in a step (default: 1024 for the MLP and 256 for the others, or less on "
+        "a small data set)",
     )
     parser.add_argument(
         "--learning-rate",
         type=_rate,
         metavar="RATE",
-        help="of SGD (default: 1 for the MLP; 0.1 with momentum 0.9 for the others)",
+        help="SGD's rate (default: 1 for the MLP; 0.1 with momentum 0.9 for the others)",
     )
     _add_image_size(parser)
     _add_seed(parser, "the initial weights, the batches and any split")
@@ -173,7 +180,7 @@ def _rate(text: str) -> float:
 
 
 def _add_diagnose(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.keras")
+    parser.add_argument("model", type=Path, metavar="MODEL.keras", help="a saved Keras model")
     parser.add_argument(
         "--data",
         required=True,
@@ -211,7 +218,7 @@ def _add_reproduce(parser: argparse.ArgumentParser) -> None:
         help="minutes on a CPU, or the paper's settings and data (default: small)",
     )
     add("--data", help="as for train (default: fashion-mnist, or the paper's)")
-    add("--seeds", type=_integer(1), metavar="N", help="how many, counting up from --seed")
+    add("--seeds", type=_integer(1), metavar="N", help="how many seeds, counting up from --seed")
     add("--steps", type=_integer(1), metavar="N", help="a trial: stop each run after N steps")
     add(
         "--features",
@@ -290,7 +297,7 @@ def _add_output(parser: argparse.ArgumentParser, contents: str) -> None:
         "--out",
         type=Path,
         metavar="FOLDER",
-        help=f"for {contents} (default: a new folder under runs/)",
+        help=f"where to write {contents} (default: a new folder under runs/)",
     )
     parser.add_argument(
         "--overwrite", action="store_true", help="replace the files of an earlier run in --out"
