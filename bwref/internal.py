@@ -18,6 +18,7 @@ from bwref._arrays.inputs import as_array, require_finite
 from bwref._arrays.namespaces import Array, DefaultNamespace, Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, torch_replicas
 from bwref._batch import step
+from bwref._batch.defaults import DEFAULT_METHOD, method_after_loading
 from bwref._batch.recovery import check_coloring, matching_recovery
 from bwref._batch.remembered import RememberedWhitening
 from bwref._batch.running import estimated_whitening, state_of
@@ -38,6 +39,7 @@ from bwref._passes import apply_per_example
 from bwref._variants import group, instance, switchable
 
 __all__ = [
+    "DEFAULT_METHOD",
     "MAX_ENTRIES",
     "METHODS",
     "Array",
@@ -72,6 +74,7 @@ __all__ = [
     "is_array",
     "listing",
     "matching_recovery",
+    "method_after_loading",
     "namespace_of",
     "refuse",
     "require_finite",

@@ -84,7 +84,8 @@ def too_few_samples(settings: Settings, size: int) -> int:
         return 0
     # A few iterations hardly amplify what a singular covariance lacks. In groups of 64, ItN has
     # trained as well as a tuned batch norm on batches of 32, and worse on 16.
-    return min(size, 16) if settings.method == "itn" and settings.iterations <= 5 else size
+    gentle = settings.method in ("itn", "itn-cor") and settings.iterations <= 5
+    return min(size, 16) if gentle else size
 
 
 def few_samples_for_layer(

@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import scipy.linalg
 
-METHODS = ("bn", "pca", "zca", "cholesky", "itn")
+PAPER_METHODS = ("bn", "pca", "zca", "cholesky", "itn")
+METHODS = (*PAPER_METHODS, "itn-cor")
+ALL_METHODS = (*METHODS, "zca-cor", "pca-cor")
 EXACT_METHODS = ("pca", "zca", "cholesky")
 ESTIMATES = ("covariance", "whitening")
 DATA = Path(__file__).parents[1] / "stored" / "data"
@@ -18,6 +20,10 @@ def authors():
 
 
 def whitening_matrix(covariance, method, iterations=5):
+    if method.endswith("-cor"):
+        scales = np.diag(np.diag(covariance) ** -0.5)
+        correlation = scales @ covariance @ scales
+        return whitening_matrix(correlation, method.removesuffix("-cor"), iterations) @ scales
     if method == "bn":
         return np.diag(np.diag(covariance) ** -0.5)
     if method == "zca":
@@ -26,7 +32,7 @@ def whitening_matrix(covariance, method, iterations=5):
         return scipy.linalg.inv(scipy.linalg.cholesky(covariance, lower=True))
     if method == "pca":
         _, values, rows = scipy.linalg.svd(covariance)
-        signs = [np.sign(row[np.argmax(np.abs(row))]) for row in rows]
+        signs = [np.sign(row[np.argmax(np.abs(row).round(12))]) for row in rows]
         return np.diag(signs / np.sqrt(values)) @ rows
     assert method == "itn"
     normalized, p = covariance / np.trace(covariance), np.eye(len(covariance))

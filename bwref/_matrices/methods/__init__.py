@@ -2,6 +2,7 @@
 
 from bwref._matrices.methods import bn, cholesky, itn, pca, zca
 from bwref._matrices.methods.base import Method
+from bwref._matrices.methods.correlation import on_correlation
 
 __all__ = ["METHODS", "Method", "canonical_name"]
 
@@ -11,6 +12,9 @@ METHODS: dict[str, Method] = {
     "zca": zca.METHOD,
     "cholesky": cholesky.METHOD,
     "itn": itn.METHOD,
+    "pca-cor": on_correlation(pca.METHOD),
+    "zca-cor": on_correlation(zca.METHOD),
+    "itn-cor": on_correlation(itn.METHOD),
 }
 
 _ALIASES = {"cd": "cholesky", "iternorm": "itn"}

@@ -21,9 +21,14 @@ def decompose(xp: Namespace, covariance: Array, roundings: int = 4) -> tuple[Arr
 
 
 def orient(xp: Namespace, vectors: Array) -> Array:
-    """The columns, each with the sign that makes its entry of largest magnitude positive."""
-    upright = xp.max(vectors, axis=-2, keepdims=True) >= -xp.min(vectors, axis=-2, keepdims=True)
-    return xp.where(upright, vectors, -vectors)
+    """The columns, each with the sign that makes its entry of largest magnitude positive.
+
+    The first entry wins a tie. Every 2 × 2 correlation matrix has one, and without this rule
+    rounding errors would choose the sign anew in each batch.
+    """
+    excess = xp.max(vectors, axis=-2, keepdims=True) + xp.min(vectors, axis=-2, keepdims=True)
+    tie_break = 16 * xp.epsilon(vectors) * vectors[..., :1, :]
+    return xp.where(excess + tie_break >= 0, vectors, -vectors)
 
 
 def change_in_basis(xp: Namespace, covariance: Array, basis: Array) -> Array:
