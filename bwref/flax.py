@@ -17,13 +17,24 @@ from bwref._arrays.checks import check_axis, check_choice, check_count, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas
 from bwref._batch import step
+from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon, method_after_loading
 from bwref._batch.recovery import check_coloring
 from bwref._batch.running import RunningState, initial_state
 from bwref._batch.settings import Settings, few_samples_for_layer
+from bwref._matrices.methods import canonical_name
 
 __all__ = ["BatchWhitening"]
 
 _SETTINGS = tuple(field.name for field in fields(Settings) if field.name != "synchronized")
+_ESTIMATES = ("covariance", "whitening")
+
+_RECORDED_METHODS = ("itn-cor", "zca-cor", "pca-cor")
+"""The methods that a state records. The others keep the keys that their stored states have.
+
+Flax has no hook for loading, so the state's structure is the record. ``nnx.update`` goes by keys,
+so the running matrices have the method in theirs. ``nnx.merge`` goes by position alone, so there is
+one more variable, ``method_stamp``, whose length is the method's place here. Only ever append.
+"""
 
 
 class BatchWhitening(nnx.Module):
@@ -41,9 +52,11 @@ class BatchWhitening(nnx.Module):
         axis: The feature axis. Every position on the other axes is a sample.
         momentum: The weight on the old value in the running averages.
         epsilon: The ridge on the covariance's diagonal. It is raised where rounding would swamp it.
+            None means ``nnx.BatchNorm``'s 1e-5 for a ``-cor`` method, and 1e-3 for the others.
         axis_name: An axis of ``vmap``, ``pmap`` or ``shard_map`` whose batches are whitened as one.
             A batch that is sharded under ``jit`` needs none.
-        method: ``"itn"``, ``"zca"``, ``"cholesky"``, ``"pca"`` or ``"bn"``, as for `bwref.whiten`.
+        method: As for `bwref.whiten`. The default ignores the features' units. A state that
+            version 0.1 stored with its default is refused, and loads with ``method="itn"``.
         group_size: Consecutive features whitened together; the last group may be smaller. None
             means one group. Keep it well below the number of samples in a batch.
         iterations: ItN's number of Newton steps.
@@ -55,6 +68,8 @@ class BatchWhitening(nnx.Module):
         param_dtype: As in ``nnx.BatchNorm``, and so are ``use_bias``, ``use_scale``, ``bias_init``,
             ``bias_metadata``, ``scale_metadata``, ``axis_index_groups`` and ``rngs``.
         scale_init: As in ``nnx.BatchNorm``. For coloring it gives the diagonal.
+        use_fast_variance: Has no effect, since the batch is always centred first.
+        promote_dtype: As in ``nnx.BatchNorm``, but it does not narrow the running averages.
 
     Call arguments:
         x: An array of any rank; a vector is one sample. The output has the same shape.
@@ -70,6 +85,8 @@ class BatchWhitening(nnx.Module):
         True
     """
 
+    promote_dtype: Callable[..., Any] | None = None  # A module pickled by version 0.1 has none.
+
     def __init__(
         self,
         num_features: int,
@@ -77,9 +94,9 @@ class BatchWhitening(nnx.Module):
         use_running_average: bool | None = False,
         axis: int = -1,
         momentum: float = 0.9,
-        epsilon: float = 1e-3,
+        epsilon: float | None = None,
         axis_name: Any = None,
-        method: str = "itn",
+        method: str = DEFAULT_METHOD,
         group_size: int | None = 64,
         iterations: int = 5,
         estimate: str = "covariance",
@@ -93,9 +110,12 @@ class BatchWhitening(nnx.Module):
         bias_metadata: Mapping[str, Any] | None = None,
         scale_metadata: Mapping[str, Any] | None = None,
         axis_index_groups: Any = None,
+        use_fast_variance: bool = True,
+        promote_dtype: Callable[..., Any] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.num_features = features = check_count("num_features", num_features, 1)
+        epsilon = default_epsilon(canonical_name(method)) if epsilon is None else epsilon
         given: tuple[Any, ...] = (method, axis, group_size, epsilon, iterations, estimate, momentum)
         settings = Settings(**dict(zip(_SETTINGS, given, strict=True)))
         for name in _SETTINGS:
@@ -105,6 +125,7 @@ class BatchWhitening(nnx.Module):
         self.axis_index_groups = axis_index_groups and tuple(map(tuple, axis_index_groups))
         self.dtype, self.param_dtype = dtype, param_dtype
         self.use_bias, self.use_scale = use_bias, use_scale
+        self.use_fast_variance, self.promote_dtype = use_fast_variance, promote_dtype
         groups = settings.groups_of(features)
 
         scale = bias = None
@@ -121,7 +142,24 @@ class BatchWhitening(nnx.Module):
         like = jnp.zeros((), _wide(param_dtype))
         state = initial_state(namespace_of(like), groups, like)
         self.mean = nnx.BatchStat(state.mean)
-        setattr(self, estimate, nnx.BatchStat(state.matrix))
+        setattr(self, _matrix_key(estimate, settings.method), nnx.BatchStat(state.matrix))
+        if settings.method in _RECORDED_METHODS:
+            place = _RECORDED_METHODS.index(settings.method)
+            self.method_stamp = nnx.BatchStat(jnp.zeros(place + 1, like.dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        # `covariance` and `whitening` name the running matrices, whatever their key in the state.
+        attributes = vars(self)
+        if name in _ESTIMATES and (key := _matrix_key(name, attributes["method"])) in attributes:
+            return attributes[key]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _graph_node_set_key(self, key: str, value: Any) -> None:
+        """Flax calls this when ``nnx.update`` meets a key that the module lacks."""
+        estimate, _, method = key.partition("_")
+        if estimate in _ESTIMATES:
+            method_after_loading(self.method, method.replace("_", "-") or None, is_default=False)
+        super()._graph_node_set_key(key, value)
 
     def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
         """Whiten ``x``, and in training move the running averages."""
@@ -131,6 +169,9 @@ class BatchWhitening(nnx.Module):
             raise refuse("use_running_average", None, allowed)
         given = {name: getattr(self, name) for name in _SETTINGS}
         settings = Settings(**given, synchronized=self.axis_name is not None)
+        if hasattr(self, "method_stamp"):
+            stored = _RECORDED_METHODS[self.method_stamp.shape[-1] - 1]
+            method_after_loading(settings.method, stored, is_default=False)
         x = jnp.asarray(x)
         if jnp.iscomplexobj(x):
             raise refuse("x.dtype", x.dtype, "a real type")
@@ -146,7 +187,13 @@ class BatchWhitening(nnx.Module):
         variables = (self.scale, self.bias, self.mean, getattr(self, settings.estimate))
         values = [None if each is None else each[...] for each in variables]
         with jax.numpy_dtype_promotion("standard"):
-            result = self.dtype or jnp.result_type(x, *(v for v in values if v is not None))
+            deciding = values
+            if self.promote_dtype:
+                x, _, _, *deciding = self.promote_dtype(
+                    (x, *values[2:], *values[:2]), dtype=self.dtype
+                )
+                values[:2] = deciding
+            result = self.dtype or jnp.result_type(x, *(v for v in deciding if v is not None))
             wide = _wide(jnp.result_type(x, result, values[2]))
         # A batch in the half precision that the output will have stays in it.
         x = x if x.dtype == result and wide == jnp.float32 else x.astype(wide)
@@ -168,8 +215,9 @@ class BatchWhitening(nnx.Module):
         """For ``nnx.view``.
 
         Args:
-            use_running_average: Whether to go by the running averages.
+          use_running_average: Whether to go by the running averages.
         """
+        # `nnx.view_info` reads the docstring, and needs its argument indented by two spaces.
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
@@ -181,6 +229,10 @@ class BatchWhitening(nnx.Module):
         return Replicas(
             count, partial(jax.lax.psum, axis_name=self.axis_name, axis_index_groups=groups)
         )
+
+
+def _matrix_key(estimate: str, method: str) -> str:
+    return f"{estimate}_{method.replace('-', '_')}" if method in _RECORDED_METHODS else estimate
 
 
 def _wide(dtype: Any) -> Any:

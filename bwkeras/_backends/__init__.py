@@ -37,6 +37,9 @@ class Backend(Protocol):
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """A scope in which what layers draw outside Keras's own seeds follows from ``seed``."""
 
+    def forget_traces(self, layer: keras.Layer) -> None:
+        """Make the models that hold ``layer`` trace it again, since a setting has changed."""
+
     # For a training step with several updates, written once with assignments
 
     def train_step(self, model: keras.Model, step: Callable[[Any], Any], *arguments: Any) -> Any:

@@ -42,6 +42,10 @@ def seeded(seed: int) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def forget_traces(layer: keras.Layer) -> None:
+    jax.clear_caches()
+
+
 def train_step(model: keras.Model, step: Callable[[Any], Any], *arguments: Any) -> Any:
     state, data = arguments
     groups = (

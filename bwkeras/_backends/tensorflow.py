@@ -1,5 +1,6 @@
 """TensorFlow, and ``tf.distribute``."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bwkeras._backends import tensorflow_private
+from bwkeras._backends import keras_private, tensorflow_private
 from bwkeras._backends.tensorflow_namespace import TensorFlowNamespace
 from bwref.internal import Namespace, Replicas
 
@@ -55,6 +56,16 @@ def keeping_native_state(layers: Sequence[Any]) -> Iterator[None]:
 
 def seeded(seed: int) -> AbstractContextManager[None]:
     return nullcontext()
+
+
+def forget_traces(layer: keras.Layer) -> None:
+    # A layer does not know the models that hold it, so only the garbage collector can find them.
+    models = [each for each in gc.get_objects() if issubclass(type(each), keras.Model)]
+    for model in models:
+        traced = [x for x in ("train", "test", "predict") if getattr(model, f"{x}_function", None)]
+        if traced and layer in keras_private.sublayers(model, recursive=True):
+            for name in traced:
+                getattr(model, f"make_{name}_function")(force=True)
 
 
 def train_step(model: keras.Model, step: Callable[[Any], Any], *arguments: Any) -> Any:

@@ -56,6 +56,10 @@ def _own_generators() -> Any:
     return torch.random.fork_rng(gpus)
 
 
+def forget_traces(layer: keras.Layer) -> None:
+    """``torch.compile`` notices a changed attribute by itself."""
+
+
 def train_step(model: keras.Model, step: Callable[[Any], Any], *arguments: Any) -> Any:
     return step(*arguments)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from bwkeras._backends import backend, statistics_dtype
 from bwkeras.layers import _exporting, _masks, _recovery
+from bwkeras.layers._method import LayerWithMethod
 from bwkeras.layers._stamps import Stamp
 from bwref import RunningState
 from bwref.internal import (
@@ -37,7 +38,7 @@ _STAMP = Stamp("estimate", ("covariance", "whitening"))
 
 
 @keras.saving.register_keras_serializable(package="bwkeras")
-class BatchWhitening(keras.layers.Layer):
+class BatchWhitening(LayerWithMethod):
     """Centres and decorrelates its input, as a replacement for ``BatchNormalization``.
 
     In training, each group of features is whitened by the batch's own statistics:
@@ -51,10 +52,10 @@ class BatchWhitening(keras.layers.Layer):
         epsilon: The ridge on the diagonal of Σ. It is raised where rounding errors would swamp it.
         center: Whether to add the learned shift ``beta``.
         scale: Whether to multiply by the learned ``gamma``, which is W above.
-        method: ``"itn"`` (or ``"iternorm"``), ``"zca"``, ``"cholesky"`` (or ``"cd"``), ``"pca"``
-            or ``"bn"``, in any letter case. Iterative normalization (ItN) whitens only partly:
-            with 5 iterations, white input leaves with variance 0.97 in groups of 16, and 0.59 in
-            groups of 64.
+        method: As for `bwref.whiten`. None means ``"itn-cor"``, which is iterative normalization
+            (ItN) of the standardized features, and so ignores their units. ItN whitens only
+            partly: with 5 iterations, white input leaves with variance 0.97 in groups of 16, and
+            0.59 in groups of 64.
         group_size: Consecutive features whitened together; the last group may be smaller. None
             means one group. Keep it well below the number of samples in a batch.
         iterations: ItN's number of Newton steps, at most 100.
@@ -86,6 +87,9 @@ class BatchWhitening(keras.layers.Layer):
         ``method="bn"`` has groups of one. The moving covariance includes the ridge, so inference
         adds no second one.
 
+        Saved weights record their method, and a layer with another method refuses them. But with
+        ``method=None``, it takes on ``"itn"`` from weights of that method or of version 0.1.
+
     Few samples:
         The layer warns once, by its name, if a batch has no more samples than a group has features.
         For ItN with up to 5 iterations, it warns only if there are also 16 or fewer. It cannot warn
@@ -113,7 +117,7 @@ class BatchWhitening(keras.layers.Layer):
         center: bool = True,
         scale: bool = True,
         *,
-        method: str = "itn",
+        method: str | None = None,
         group_size: int | None = 64,
         iterations: int = 5,
         estimate: str = "covariance",
@@ -133,10 +137,9 @@ class BatchWhitening(keras.layers.Layer):
             raise refuse("renorm", True, "False, since whitening has no batch renormalization")
         for unused in ("renorm_clipping", "renorm_momentum"):
             kwargs.pop(unused, None)
-        # Float32 inputs must not be narrowed.
-        super().__init__(**{**kwargs, "autocast": False})
+        super().__init__(method, **kwargs)
         settings = Settings(
-            method=method,
+            method=self.method,
             axis=axis,
             group_size=group_size,
             epsilon=epsilon,
@@ -144,7 +147,6 @@ class BatchWhitening(keras.layers.Layer):
             estimate=estimate,
             momentum=momentum,
         )
-        self.method = settings.method
         self.axis = settings.axis
         self.group_size = settings.group_size
         self.epsilon = settings.epsilon

@@ -9,10 +9,11 @@ import keras
 
 from bwkeras._backends import backend, statistics_dtype
 from bwkeras.layers import _exporting, _masks, _recovery
+from bwkeras.layers._method import LayerWithMethod
 from bwref.internal import Namespace, Settings, check_axis, check_count, group, instance, refuse
 
 
-class PerExampleWhitening(keras.layers.Layer):
+class PerExampleWhitening(LayerWithMethod):
     """What the family shares: settings, a scale and a shift, masks and dtypes."""
 
     def __init__(self, settings: dict[str, Any], center: bool, scale: bool, **kwargs: Any) -> None:
@@ -20,9 +21,8 @@ class PerExampleWhitening(keras.layers.Layer):
         own = {
             name: module.get(given.pop(name, None)) for name, module in _recovery.ARGUMENTS.items()
         }
-        # Float32 inputs must not be narrowed.
-        super().__init__(**{**given, "autocast": False})
-        checked = Settings(**settings)
+        super().__init__(settings["method"], **given)
+        checked = Settings(**settings | {"method": self.method})
         for name, value in (own | {name: getattr(checked, name) for name in settings}).items():
             setattr(self, name, value)
         self.center, self.scale, self.supports_masking = bool(center), bool(scale), True
@@ -100,7 +100,7 @@ class InstanceWhitening(PerExampleWhitening):
         center: bool = True,
         scale: bool = True,
         *,
-        method: str = "itn",
+        method: str | None = None,
         group_size: int | None = 16,
         iterations: int = 5,
         **kwargs: Any,
@@ -121,8 +121,8 @@ class GroupWhitening(PerExampleWhitening):
     """``GroupNormalization`` that also decorrelates the groups, as `bwref.group_whiten`.
 
     It does not depend on the batch, and is the same in training and at inference. ``groups``
-    **counts** the groups, and whitening acts **between** them. The other arguments are as for
-    `InstanceWhitening`.
+    **counts** the groups, and whitening acts **between** them. Its default method is the paper's
+    ``"itn"``. The other arguments are as for `InstanceWhitening`.
 
     Example:
         >>> GroupWhitening(8)(np.ones((2, 8, 8, 32), "float32")).shape == (2, 8, 8, 32)

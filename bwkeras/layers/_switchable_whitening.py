@@ -45,7 +45,7 @@ class SwitchableWhitening(PerExampleWhitening):
         center: bool = True,
         scale: bool = True,
         *,
-        method: str = "itn",
+        method: str | None = None,
         group_size: int | None = 16,
         iterations: int = 5,
         statistics: Sequence[str] = ("batch", "instance"),

@@ -32,7 +32,8 @@ def method_after_loading(own: str, stored: str | None, *, is_default: bool) -> s
     Raises:
         ValueError: If the weights belong to another method.
     """
-    if is_default and stored in (None, _UNNAMED_DEFAULT, DEFAULT_METHOD):
+    # `own` is another method if the user has assigned one since.
+    if is_default and {own, stored or _UNNAMED_DEFAULT} <= {_UNNAMED_DEFAULT, DEFAULT_METHOD}:
         return stored or _UNNAMED_DEFAULT
     if stored == own or (stored is None and own in _UNNAMED_METHODS):
         return own

@@ -30,7 +30,8 @@ def whiten(
     Args:
         x: An array of rank 2 or more. Every position on the axes other than ``axis`` is a sample.
         method: ``"bn"``, ``"pca"``, ``"zca"``, ``"cholesky"`` (or ``"cd"``) or ``"itn"`` (or
-            ``"iternorm"``), in any letter case.
+            ``"iternorm"``), in any letter case. ``"pca-cor"``, ``"zca-cor"`` and ``"itn-cor"``
+            standardize the features first, so that their units make no difference.
         axis: The feature axis.
         group_size: Consecutive features whitened together; the last group may be smaller.
             None, or more than there are, means one group.
@@ -109,7 +110,7 @@ def whitening_matrix(covariance: Any, method: str, *, iterations: int = 5) -> An
 
     With ``Σ = D Λ Dᵀ = L Lᵀ``, G is ``diag(Σ)^(-1/2)`` for BN, ``Λ^(-1/2) Dᵀ`` for PCA,
     ``D Λ^(-1/2) Dᵀ`` for ZCA and ``L⁻¹`` for Cholesky. ItN takes ``iterations`` Newton steps
-    towards ZCA's.
+    towards ZCA's. A ``-cor`` method is its namesake's G of the correlation matrix, times BN's.
 
     Args:
         covariance: Symmetric positive definite matrices, of shape (..., g, g). No ε is added, but

@@ -6,6 +6,7 @@ import numpy as np
 
 from bwref._arrays.inputs import as_array
 from bwref._arrays.namespaces import namespace_of
+from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.settings import Settings
 from bwref._passes import explain
 
@@ -45,5 +46,5 @@ def kernels(x: Any = None, *, axis: int = -1, group_size: int | None = 64) -> Ke
         'the fused passes take float32'
     """
     x = np.broadcast_to(np.float32(0), (64, 32, 32, 64)) if x is None else as_array("x", x)
-    groups = Settings(method="itn", axis=axis, group_size=group_size).groups(x.shape)
+    groups = Settings(method=DEFAULT_METHOD, axis=axis, group_size=group_size).groups(x.shape)
     return Kernels(*explain(namespace_of(x), x, groups))

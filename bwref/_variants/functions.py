@@ -4,13 +4,14 @@ import warnings
 from typing import Any
 
 from bwref._arrays.inputs import read_with_gradient
+from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.settings import Settings
 from bwref._variants import group, instance
 
 
 def instance_whiten(
     x: Any,
-    method: str = "itn",
+    method: str = DEFAULT_METHOD,
     *,
     axis: int = -1,
     group_size: int | None = 16,

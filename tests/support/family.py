@@ -12,7 +12,7 @@ PEERS = dict(np.load(oracle.DATA / "family.npz"))
 KINDS = ("instance", "group", "switchable")
 
 
-def instance(x, method="itn", group_size=16, mask=None, **others):
+def instance(x, method="itn-cor", group_size=16, mask=None, **others):
     """Masked positions give zeros."""
     y, mask = np.zeros(x.shape), np.ones(x.shape[:-1], bool) if mask is None else mask
     for i, kept in enumerate(mask):
@@ -28,7 +28,9 @@ def group(x, method="itn", groups=32, mask=None, **others):
     return instance(columns, method, None, mask, **others).swapaxes(-1, -2).reshape(x.shape)
 
 
-def switchable(x, logits=((0, 0), (0, 0)), method="itn", group_size=16, mask=None, running=None):
+def switchable(
+    x, logits=((0, 0), (0, 0)), method="itn-cor", group_size=16, mask=None, running=None
+):
     """Two logits mix the batch and the instance, and a third the layer."""
     x, features = np.asarray(x, np.float64), x.shape[-1]
     y, mask = np.zeros(x.shape), np.ones(x.shape[:-1], bool) if mask is None else mask

@@ -9,7 +9,7 @@ import torch
 
 import bwref
 from tests.support import oracle
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import METHODS, PAPER_METHODS, assert_close
 
 # An independent estimate on standard normal data: (dimension, batch size, group size) -> SND.
 TABLE = {
@@ -26,7 +26,7 @@ TABLE = {
 def test_independent_table(rng, dimension, batch_size, group_size):
     data = rng.standard_normal((60_000, dimension), np.float32)
     sizes = {"batch_size": batch_size, "group_size": group_size, "num_batches": 30}
-    measured = {method: bwref.snd(data, method, **sizes, rng=0) for method in METHODS}
+    measured = {method: bwref.snd(data, method, **sizes, rng=0) for method in PAPER_METHODS}
     assert measured == pytest.approx(TABLE[dimension, batch_size, group_size], rel=0.1)
 
 

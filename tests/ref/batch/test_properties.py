@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import bwref
 from bwref.internal import METHODS as TABLE
 from tests.support import oracle
-from tests.support.oracle import ESTIMATES, EXACT_METHODS, METHODS, assert_close, covariance_of
+from tests.support.oracle import ALL_METHODS as METHODS
+from tests.support.oracle import ESTIMATES, EXACT_METHODS, assert_close, covariance_of
 
 generators = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 group_sizes = st.none() | st.integers(1, 12)

@@ -205,3 +205,31 @@ def test_without_scale_and_bias_there_are_no_parameters():
     assert not nnx.state(module, nnx.Param)
     assert set(nnx.state(module, nnx.BatchStat)) == {"mean", "covariance"}
     assert_close(nnx.jit(called)(module, X), oracle.whiten(X, "itn", iterations=2), 1e-4)
+
+
+def test_view_info_describes_the_flag():
+    described = nnx.view_info(BatchWhitening(4, rngs=nnx.Rngs(0)))
+    assert "use_running_average: bool | None = None\n    Whether to go by" in described
+
+
+@pytest.mark.parametrize("use_fast_variance", [True, False])
+def test_the_arguments_for_precision_act_as_batch_norms_do(use_fast_variance):
+    def doubling(arrays, dtype):
+        return [(2 * each).astype(jnp.bfloat16) for each in arrays]
+
+    arguments = {"use_fast_variance": use_fast_variance, "promote_dtype": doubling}
+    ours, theirs = maker("bn")(**arguments), maker("control")(**arguments)
+    y, expected = ours(X), theirs(X)
+    assert y.dtype == expected.dtype == jnp.bfloat16
+    assert_close(y, expected, 2**-7)
+    assert_close(ours.mean[...], theirs.mean[...], 1e-5)
+
+
+def test_the_default_ignores_units_and_has_batch_norms_epsilon(rng):
+    x = oracle.correlated(rng, (200, 12))
+    for units in 10 ** rng.uniform(0, 8, (5, 12)):
+        module = BatchWhitening(12, momentum=0, rngs=nnx.Rngs(0))
+        for infers in (False, True):
+            assert_close(module(x * units, infers), oracle.whiten(x, "itn-cor", epsilon=0), 1e-4)
+    small, control = 1e-3 * x[:, :1], nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    assert_close(BatchWhitening(1, rngs=nnx.Rngs(0))(small), control(small), 1e-4)
