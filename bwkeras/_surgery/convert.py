@@ -1,6 +1,5 @@
 """From BatchNormalization to BatchWhitening, in a trained model."""
 
-import difflib
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -12,16 +11,16 @@ from numpy.typing import NDArray
 
 from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find, require_built
+from bwkeras._inspect.layers import require_built
 from bwkeras._inspect.norms import Norm, StandardNorm, WhiteningNorm
 from bwkeras._surgery import checking, graph, statistics
 from bwkeras._surgery.checking import Counterpart
+from bwkeras._surgery.choosing import choose
 from bwkeras._surgery.configs import is_stock
 from bwkeras.layers import BatchWhitening, GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref import Moments
 from bwref.internal import check_choice, listing, matching_recovery, namespace_of
 
-_NORM = keras.layers.BatchNormalization
 _KINDS = {
     "batch": BatchWhitening,
     "instance": InstanceWhitening,
@@ -33,6 +32,8 @@ _CARRIED = (
     *("beta_initializer", "beta_regularizer", "beta_constraint", "activity_regularizer"),
     *("gamma_initializer", "gamma_regularizer", "gamma_constraint"),
 )
+_MAX_MOMENTUM = 0.9
+"""The layers' own default. A stale matrix harms inference more than a stale variance does."""
 
 
 def convert(
@@ -47,8 +48,9 @@ def convert(
 ) -> keras.Model:
     """A copy of a model with `BatchWhitening` in place of ``BatchNormalization``.
 
-    Each new layer takes over the old one's name, axis, momentum, ε, γ, β, regularizers, dtype and
-    ``trainable``. Every other variable is copied, and the original is not changed.
+    Each new layer takes over the old one's name, axis, ε, γ, β, regularizers, dtype and
+    ``trainable``, and its momentum up to 0.9. Every other variable is copied, and the original is
+    not changed.
 
     With ``data`` and ``recovery="coloring"``, **the predictions stay the same**: each coloring
     starts as ``diag(γ / √(σ² + ε)) G⁻¹``, so fine-tuning starts from the model's accuracy.
@@ -56,8 +58,11 @@ def convert(
 
     Args:
         model: A built Sequential or Functional model, which may contain others.
-        layers: Which ``BatchNormalization`` layers to replace: None for all, a list of names or
-            paths (``"backbone/norm"``), or a function from such a layer to whether it is chosen.
+        layers: Which ``BatchNormalization`` layers to replace: a list of names or paths
+            (``"backbone/norm"``), or a function from such a layer to whether it is chosen. None
+            means all but those that whitening would damage, which a warning names. These are the
+            frozen ones, unless the predictions are kept, and those that follow dropout with no
+            weights in between.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new layers' moving statistics from. Without
@@ -106,13 +111,13 @@ def convert(
     kind = _KINDS[check_choice("to", to, list(_KINDS))]
     if kind is not BatchWhitening and "recovery" in layer_arguments:
         raise ValueError(f"{kind.__name__} has no `recovery`, and cannot keep the predictions")
-    chosen = _choose(model, layers)
+    keeps_predictions = data is not None and layer_arguments.get("recovery") == "coloring"
+    chosen = choose(model, layers, keeps_predictions=keeps_predictions)
     graph.require_reachable(
         model,
         list(chosen.values()),
         "Leave them out with `layers`, or write BatchWhitening in their place in the source.",
     )
-    keeps_predictions = data is not None and layer_arguments.get("recovery") == "coloring"
     batch, stream = (
         (None, None) if data is None else model_data.peek(model_data.batches(model, data))
     )
@@ -203,44 +208,6 @@ def _warn_of_changes(chosen: Mapping[str, Any], kept: Mapping[str, Any]) -> None
         warnings.warn(f"Whitening has no `renorm`, so {listing(paths)} lose it.", stacklevel=3)
 
 
-def _choose(model: keras.Model, layers: Any) -> dict[str, Any]:
-    everything = find(model, keras.Layer)
-    norms = {path: layer for path, layer in everything.items() if isinstance(layer, _NORM)}
-    if not norms:
-        raise ValueError(f"The model {model.name!r} has no BatchNormalization layer")
-    if layers is None:
-        chosen = norms
-    elif callable(layers) and not isinstance(layers, keras.Layer):
-        chosen = {path: layer for path, layer in norms.items() if layers(layer)}
-    else:
-        names = [layers] if isinstance(layers, str) or not isinstance(layers, Iterable) else layers
-        chosen = {path: norms[path] for name in names for path in _named(everything, norms, name)}
-    if not chosen:
-        raise ValueError(f"`layers` chooses none of {listing(norms)}")
-    for path, layer in chosen.items():
-        if type(layer).call is not _NORM.call:
-            raise ValueError(
-                f"{path!r} is a {type(layer).__name__} with a `call` of its own, which "
-                "BatchWhitening would not repeat. Leave it out with `layers`."
-            )
-    return chosen
-
-
-def _named(everything: Mapping[str, Any], norms: Mapping[str, Any], name: Any) -> list[str]:
-    if not isinstance(name, str):
-        raise TypeError(
-            f"`layers` must be None, a function, or names of layers. Received: {name!r}"
-        )
-    paths = [path for path, layer in everything.items() if name in (path, layer.name)]
-    if found := [path for path in paths if path in norms]:
-        return found
-    if paths:
-        kind = type(everything[paths[0]]).__name__
-        raise ValueError(f"`layers` names {name!r}, which is a {kind}, not a BatchNormalization")
-    nearest = listing(difflib.get_close_matches(name, norms, cutoff=0))
-    raise ValueError(f"`layers` names {name!r}, which the model lacks. The nearest are {nearest}")
-
-
 def _has_statistics(kind: Any) -> bool:
     return kind in (BatchWhitening, SwitchableWhitening)
 
@@ -249,6 +216,7 @@ def _successor(kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predicti
     if fixed := {"name", "axis"} & set(arguments):
         raise ValueError(f"Each new layer has the {min(fixed)} of the old, so it cannot be given")
     carried = {name: getattr(old, name) for name in _CARRIED}
+    carried["momentum"] = min(old.momentum, _MAX_MOMENTUM)
     if not _has_statistics(kind):
         del carried["momentum"], carried["synchronized"]
     if arguments.get("recovery") == "coloring":

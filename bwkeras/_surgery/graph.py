@@ -73,6 +73,29 @@ def always_training(model: keras.Model) -> set[Any]:
     return set(visit(model, False))
 
 
+def straight_after(model: keras.Model, is_start: Callable[[Any], bool]) -> set[Any]:
+    """The layers that the output of a start reaches, with only weightless layers in between."""
+    reached = set()
+
+    def visit(layer: Any, is_fed: bool) -> bool:
+        """Whether the layer's output comes from a start, given whether its input does."""
+        if not _is_graph(layer):
+            reached.update([layer] if is_fed else [])
+            return is_start(layer) or (is_fed and not getattr(layer, "weights", None))
+        if isinstance(layer, keras.Sequential):
+            for inner in layer.layers:
+                is_fed = visit(inner, is_fed)
+            return is_fed
+        fed = {id(x) for x in layer.inputs if is_fed}
+        for call in _network(layer):
+            if visit(call.layer, any(id(x) in fed for x in call.node.inputs)):
+                fed.update(map(id, call.node.outputs))
+        return any(id(y) in fed for y in layer.outputs)
+
+    visit(model, False)
+    return reached
+
+
 def warn_if_masked(model: keras.Model, layers: Collection[Any]) -> None:
     masked = {layer.name for layer in masked_layers(model) if layer in layers}
     if masked:
