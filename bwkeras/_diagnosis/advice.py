@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bwref.internal import DEFAULT_METHOD
+
 MAX_NOISE = 0.35
 MIN_CONDITION = 4
 
@@ -34,10 +36,20 @@ class Suggestion:
     reason: str
 
 
-def suggest(candidates: Sequence[Candidate], standardized_condition: float) -> Suggestion:
+def judged(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The candidates that the rule chooses among, by rising group size."""
+    # A report that version 0.1 stored went by "itn".
+    return [each for each in candidates if each.method in (DEFAULT_METHOD, "itn")]
+
+
+def suggest(
+    candidates: Sequence[Candidate], standardized_condition: float, *, feels_dropout: bool
+) -> Suggestion:
+    if feels_dropout:
+        return Suggestion("bn", 1, "whitening would amplify the shift that dropout causes")
     if standardized_condition < MIN_CONDITION:
         return Suggestion("bn", 1, "the features are hardly correlated")
-    own = [each for each in candidates if each.method == "itn"]
+    own = judged(candidates)
     quiet = [each for each in own if each.relative_snd <= MAX_NOISE]
     if not quiet:
         return Suggestion("bn", 1, "even the smallest groups are too noisy at this batch size")

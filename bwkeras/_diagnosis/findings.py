@@ -55,12 +55,13 @@ def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport
         # Only G was averaged, so compare the output's variance with what the right G would give.
         blocks = groups.from_block_diagonal(_xp, covariance[None], groups.whole)
         right = solve(_xp, settings, Moments(count, mean, blocks)).whitening
-        shift = _apart(np.trace(whitened), np.trace(_transformed(groups, right, covariance)))
+        shift = _shift(np.diag(whitened), np.diag(_transformed(groups, right, covariance)))
     else:
-        shift = _apart(variance.sum(), moving_variance[:width].sum())
+        shift = _shift(variance, moving_variance[:width])
     noisy = observer.moments.get(True, observer.moments[False]).covariance
-    dropout_shift = _apart(variance.sum(), np.einsum("gii->", noisy) + width * settings.epsilon)
-    cause = "dropout" if dropout_shift > _DROPOUT_LIMIT else "statistics"
+    dropout_shift = _shift(variance, np.einsum("gii->gi", noisy).ravel() + settings.epsilon)
+    feels_dropout = dropout_shift > _DROPOUT_LIMIT
+    cause = "dropout" if feels_dropout else "statistics"
     moved = mean - norm.mean()[:width]
 
     candidates = tuple(
@@ -82,11 +83,13 @@ def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport
         condition_before=_condition(before),
         condition_after=_condition(_spectrum_of(whitened)[: len(before)]),
         variance_shift=shift,
-        mean_shift=float(np.sqrt(np.sum(moved**2) / max(variance.sum(), 1e-300))),
+        mean_shift=float(np.sqrt(np.mean(moved**2 / np.maximum(variance, 1e-30)))),
         dropout_shift=dropout_shift,
         shift_cause=cause if shift > SHIFT_LIMIT else None,
         candidates=candidates,
-        suggestion=advice.suggest(candidates, _condition(standardized)),
+        suggestion=advice.suggest(
+            candidates, _condition(standardized), feels_dropout=feels_dropout
+        ),
     )
 
 
@@ -106,9 +109,14 @@ def _condition(positive: NDArray[Any]) -> float:
     return float(positive[0] / positive[-1]) if len(positive) else 1.0
 
 
-def _apart(a: float, b: float) -> float:
-    """``max(a / b, b / a)``, kept finite for JSON."""
-    return float(max(a, b, 1e-30) / max(min(a, b), 1e-30))
+def _shift(first: NDArray[Any], second: NDArray[Any]) -> float:
+    """The larger total of two lists of variances over the smaller, kept finite for JSON.
+
+    Each feature counts in units of its own two variances, so that a large one hides no other.
+    """
+    units = np.maximum(first + second, 1e-30)
+    totals = np.maximum([np.sum(first / units), np.sum(second / units)], 1e-30)
+    return float(totals.max() / totals.min())
 
 
 def _candidate(method: str, group_size: int, outputs: NDArray[Any], correction: float) -> Candidate:

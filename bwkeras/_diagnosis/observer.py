@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 import bwref
 from bwkeras._inspect.norms import Norm
-from bwref.internal import METHODS, Groups, namespace_of, solve
+from bwref.internal import DEFAULT_METHOD, METHODS, Groups, namespace_of, solve
 
 GROUP_SIZES = (4, 16, 64, 256)
 """The candidates. Each divides the next, so one covariance holds those of them all."""
@@ -16,6 +16,7 @@ GROUP_SIZES = (4, 16, 64, 256)
 MAX_FEATURES = 2048
 """Of a wider layer only the first features are examined, since their covariance is held whole."""
 
+_CANDIDATE_METHODS = ("bn", "pca", "zca", "cholesky", DEFAULT_METHOD)
 _PROBES = 32
 _ROWS_FOR_MOMENTS = 4096
 _ITERATIONS = 5
@@ -83,9 +84,9 @@ class Observer:
         xp = namespace_of(rows)
         sizes = sorted({min(size, self.width) for size in GROUP_SIZES})
         count, mean, widest = bwref.moments(rows, group_size=sizes[-1])
-        for name, method in METHODS.items():
+        for name in _CANDIDATE_METHODS:
             settings = replace(self.norm.settings, method=name, iterations=_ITERATIONS)
-            for size in [1] if method.diagonal else sizes:
+            for size in [1] if METHODS[name].diagonal else sizes:
                 groups = Groups(self.width, size)
                 covariance = groups.from_block_diagonal(xp, widest, Groups(self.width, sizes[-1]))
                 whitening = solve(xp, settings, bwref.Moments(count, mean, covariance)).whitening

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from bwkeras._diagnosis.advice import judged
 from bwkeras._diagnosis.findings import SHIFT_LIMIT, LayerReport
 from bwkeras._diagnosis.observer import GROUP_SIZES
 
@@ -28,9 +29,7 @@ def draw(layers: Sequence[LayerReport], max_noise: float) -> Figure:
     shift.axvline(SHIFT_LIMIT, color="grey", linestyle="--")
     shift.set(title="Variance shift")
 
-    noises = [
-        [each.relative_snd for each in layer.candidates if each.method == "itn"] for layer in layers
-    ]
+    noises = [[each.relative_snd for each in judged(layer.candidates)] for layer in layers]
     for index, (size, marker) in enumerate(zip(GROUP_SIZES, "os^D", strict=True)):
         # A layer narrower than the group has one group of all its features.
         values = [own[index] if index < len(own) else float("nan") for own in noises]

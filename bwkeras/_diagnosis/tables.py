@@ -8,7 +8,6 @@ from typing import NamedTuple
 from bwkeras import _tables
 from bwkeras._diagnosis import advice
 from bwkeras._diagnosis.findings import LayerReport
-from bwref.internal import METHODS
 
 _CAUSES = {
     "dropout": "Dropout, or other noise that only training has, changes its variance by a factor "
@@ -80,7 +79,7 @@ def _shift(layers: Sequence[LayerReport]) -> Section:
 
 
 def _noise(layers: Sequence[LayerReport]) -> Section:
-    methods = [name for name, method in METHODS.items() if not method.diagonal]
+    methods = list(dict.fromkeys(x.method for x in layers[0].candidates if x.method != "bn"))
     rows = [["layer", "group size", "bn", *methods]]
     for layer in layers:
         cells = {

@@ -50,7 +50,7 @@ def test_conditioning_and_noise(x):
 
     measured = {(c.method, c.group_size): c.snd for c in layer.candidates}
     assert {size for _, size in measured} == {1, 4, 10}
-    for method, size in [("bn", 1), ("zca", 4), ("itn", 10), ("cholesky", 4)]:
+    for method, size in [("bn", 1), ("zca", 4), ("itn-cor", 10), ("cholesky", 4)]:
         expected = bwref.snd(
             x, method, batch_size=128, group_size=size, epsilon=1e-3, rng=0, num_batches=40
         )
@@ -73,10 +73,9 @@ def test_dropout_before_a_norm_is_flagged_and_the_model_is_unchanged(x, norm):
     assert "call" not in vars(model.layers[1])
 
     variance, noisy = x.var(axis=0), 2 * x.var(axis=0) + 1
-    only_g = getattr(model.layers[1], "estimate", None) == "whitening"
-    expected = 1 / np.mean(variance / noisy) if only_g else noisy.sum() / variance.sum()
+    expected = np.sum(noisy / (noisy + variance)) / np.sum(variance / (noisy + variance))
     assert layer.variance_shift == pytest.approx(expected, rel=0.1)
-    assert layer.dropout_shift == pytest.approx(noisy.sum() / variance.sum(), rel=0.1)
+    assert layer.dropout_shift == pytest.approx(expected, rel=0.1)
     assert layer.shift_cause == "dropout"
 
 
@@ -216,3 +215,30 @@ def test_the_rounding_of_half_precision_is_no_rank(x):
     narrow = keras.layers.Dense(16, dtype="mixed_bfloat16")
     model = calibrated(x, narrow, BatchNormalization(dtype="mixed_bfloat16"))
     assert quick(model, x).layers[0].rank == 8
+
+
+def test_no_finding_depends_on_the_units(x):
+    # Only the small features have shifted, and the large one must not hide that.
+    def findings(units):
+        model = calibrated(x * units, BatchNormalization(momentum=0))
+        layer = quick(model, x * units * [1, *[2] * 7]).layers[0]
+        assert (layer.rank, layer.shift_cause) == (8, "statistics")
+        assert (layer.suggestion.method, layer.suggestion.group_size) == ("itn-cor", 8)
+        return [layer.variance_shift, layer.mean_shift, layer.candidates[-1].relative_snd]
+
+    equal, unequal = np.full(8, 10, "float32"), np.float32([1e9, *[10] * 7])
+    assert findings(unequal) == pytest.approx(findings(equal), rel=1e-3)
+
+
+def test_following_the_advice_erases_no_small_feature(x):
+    x = x * np.float32([1000, *[1] * 7])
+    model = calibrated(x, BatchNormalization(momentum=0))
+    new = quick(model, x).apply(model, x, keep_predictions=False)
+    assert isinstance(new.layers[0], BatchWhitening)
+    assert to_numpy(new(x)).std(axis=0).min() > 0.8
+
+
+def test_whitening_is_not_suggested_where_dropout_shifts_the_variance(x):
+    model = calibrated(x, Dropout(0.5, seed=0), BatchNormalization(momentum=0))
+    suggestion = quick(model, x).layers[0].suggestion
+    assert (suggestion.method, "dropout" in suggestion.reason) == ("bn", True)
