@@ -1,40 +1,203 @@
 """The habits that all our modules share."""
 
-import copy
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from bwref._arrays.checks import check_number
+from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon
+from bwref._matrices.methods import canonical_name
+from bwref.torch import _private, _record
 from bwref.torch._calls import wide
 
 
-class Norm(nn.Module):
-    """A leaf for ``torch.fx``. Its statistics stay in float32, and its copies share its group."""
+class _Connection(NamedTuple):
+    """A process group, which cannot be copied, so that a module's copies share it."""
+
+    group: Any
+
+    def __deepcopy__(self, memo: Any) -> "_Connection":
+        return self
+
+
+class Norm(_private.Module):
+    """A leaf for ``torch.fx``, whose state names its method."""
+
+    def __init__(self, method: str | None, eps: float | None) -> None:
+        nn.Module.__init__(self)  # Not a batch norm's, which would add its own buffers.
+        self._method = canonical_name(DEFAULT_METHOD if method is None else method)
+        self._method_is_default, self.eps = method is None, eps
+
+    @property
+    def method(self) -> str:
+        """The method that runs. One left to the default follows the state that is loaded."""
+        return self._method
+
+    @method.setter
+    def method(self, method: str) -> None:
+        self._switch_to(canonical_name(method))
+        self._method_is_default = False
+
+    @property
+    def eps(self) -> float:
+        """The ridge that is added. One left to the default follows the method."""
+        return default_epsilon(self._method) if self._eps is None else self._eps
+
+    @eps.setter
+    def eps(self, eps: float | None) -> None:
+        allowed = "a finite number, 0 or more"
+        self._eps = None if eps is None else check_number("eps", eps, allowed)
+
+    def _add_record(self, device: Any) -> None:
+        """To be called last, so that the other buffers come in a batch norm's order."""
+        self.register_buffer(_record.name(self._method), torch.zeros((), device=device))
+
+    def _switch_to(self, method: str) -> None:
+        buffers = _private.buffers(self)
+        buffers[_record.name(method)] = buffers.pop(_record.name(self._method))
+        self._method = method
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
+        self._switch_to(_record.follow(self, state, prefix, version))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == _record.name(DEFAULT_METHOD):
+            _record.check_assigned(self, value)
+        super().__setattr__(name, value)
+
+    # Not `__deepcopy__`: a wrapper that forwards attributes would hand that out as its own.
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        if state.get("process_group") is not None:
+            state["process_group"] = _Connection(state["process_group"])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(state.get("process_group"), _Connection):
+            self.process_group = state["process_group"].group
+        if "method" in state:  # as version 0.1 pickled it
+            self._method, self._eps = self.__dict__.pop("method"), self.__dict__.pop("eps")
+            self._method_is_default = False
+            self._add_record(next(iter(self.state_dict().values()), torch.empty(0)).device)
+
+    def reset_parameters(self) -> None:
+        """Make the scale, or the coloring, and the shift the identity."""
+        nn.init.zeros_(self.get_buffer(_record.name(self._method)))
+        if self.weight is not None and self.weight.ndim == 2:
+            fill_with_identity(self.weight)
+        elif self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def _as_leaf(self, input: Any, mask: Any) -> Any:
         """Stay one node of a ``torch.fx`` graph, as the modules of ``torch.nn`` do."""
-        if self._forward_hooks or self._forward_pre_hooks:
+        if _private.has_hooks(self, backward=False):
             raise RuntimeError("torch.fx would run this module's hooks twice. Make it a leaf.")
         path, arguments = input.tracer.path_of_module(self), {} if mask is None else {"mask": mask}
         return input.tracer.create_proxy("call_module", path, (input,), arguments)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        statistics = [x for x in self.buffers(recurse=False) if x.is_floating_point()]
 
-        def keeping_digits(x: Tensor) -> Tensor:
-            new = fn(x)
-            narrowed = any(x is each for each in statistics) and new.dtype != wide(new.dtype)
-            return x.to(new.device, torch.float32) if narrowed else new
+@torch.no_grad()
+def fill_with_identity(matrices: Tensor, diagonal: float = 1) -> None:
+    """``nn.init.eye_`` for a stack of matrices, or for one whose rows lie in several processes."""
+    identity = diagonal * torch.eye(
+        matrices.shape[-1], dtype=matrices.dtype, device=matrices.device
+    )
+    if hasattr(matrices, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
 
-        return super()._apply(keeping_digits, recurse)
+        layout = (matrices.device_mesh, matrices.placements)
+        identity = distribute_tensor(identity, *layout, src_data_rank=None)
+    # Hugging Face resets every module after loading, and makes `nn.init` spare what it has loaded.
+    nn.init.constant_(matrices, torch.nan)
+    matrices.copy_(torch.where(matrices.isnan(), identity, matrices))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Norm":
-        group = getattr(self, "process_group", None)
-        memo[id(group)] = group  # A connection cannot be copied.
-        twin: Norm = object.__new__(type(self))
-        memo[id(self)] = twin
-        state = {k: v for k, v in vars(self).items() if k != "_compiled_call_impl"}
-        twin.__dict__.update(copy.deepcopy(state, memo))
-        return twin
+
+_NO_VARIANCES = (
+    "{} has no `running_var`: a tool that takes it for a plain batch norm would drop the "
+    "whitening. In place of `convert_sync_batchnorm`, build it with `synchronized=True`, or call "
+    "that before `bwref.torch.convert`. To merge it into a layer, use `bwref.torch.freeze`."
+)
+# Outside the modules, so that no copy or pickle holds them.
+_WIDE_VALUES: WeakKeyDictionary[nn.Module, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+
+
+class RunningNorm(Norm, _private.BatchNorm):
+    """A norm with running statistics, which stay in float32 or wider.
+
+    It is one of PyTorch's batch norms, so that the tools which reset or freeze those find it. The
+    tools which replace or merge them all read ``running_var``, and are refused there.
+    """
+
+    def _add_statistics(self, matrices: tuple[int, ...], device: Any, dtype: torch.dtype) -> None:
+        for name, shape, kind in (
+            ("running_mean", (self.num_features,), dtype),
+            (self._matrix_name, matrices, dtype),
+            ("num_batches_tracked", (), torch.long),
+        ):
+            values = torch.empty(shape, device=device, dtype=kind)
+            self.register_buffer(name, values if self.track_running_stats else None)
+
+    @property
+    def _matrix_name(self) -> str:
+        return f"running_{vars(self).get('estimate', 'covariance')}"
+
+    def _statistics(self) -> tuple[Any, Any, Any]:
+        return self.running_mean, getattr(self, self._matrix_name), self.num_batches_tracked
+
+    def reset_running_stats(self) -> None:
+        """Start again from a zero mean and no correlations."""
+        mean, matrix, seen = self._statistics()
+        if mean is not None:
+            nn.init.zeros_(mean)
+            fill_with_identity(matrix, getattr(self, "initial_variance", 1))
+            nn.init.zeros_(seen)
+
+    def reset_parameters(self) -> None:
+        """Reset the running statistics, and make the recovery the identity."""
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "running_var":
+            raise AttributeError(_NO_VARIANCES.format(type(self).__name__))
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "running_var":
+            if value is not None:
+                raise AttributeError(_NO_VARIANCES.format(type(self).__name__))
+            name = self._matrix_name  # This is how tools remove a batch norm's statistics.
+        super().__setattr__(name, value)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        # Mixed precision in FSDP and DDP lists the buffers, which comes through here, and then
+        # swaps each one's `data` for half precision. Hold on to the values for `_widen`.
+        if not torch.compiler.is_compiling():
+            self._widen()
+            _WIDE_VALUES[self] = [
+                (x, x.detach()) for x in self._statistics()[:2] if type(x) is Tensor
+            ]
+        return super().named_modules(*args, **kwargs)
+
+    def _widen(self) -> None:
+        """Undo a cast to half precision, which is too coarse to keep a covariance definite."""
+        if self.running_mean is None or not _private.is_narrow(self.running_mean):
+            return
+        for buffer, before in _WIDE_VALUES.get(self, ()):
+            if _private.is_narrow(buffer):
+                before = before.to(buffer.device, wide(before.dtype))
+                # What has been written since is newer than the values from before the cast.
+                buffer.data = torch.where(before.to(buffer.dtype) == buffer, before, buffer)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._widen()
+        return super().state_dict(*args, **kwargs)
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
+        self._widen()
+        super()._before_loading(state, prefix, version)

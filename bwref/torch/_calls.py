@@ -13,6 +13,7 @@ from bwref._arrays.replicas import Replicas, linked_replicas
 from bwref._batch import step
 from bwref._batch.running import RunningState
 from bwref._batch.settings import Settings, few_samples_for_layer
+from bwref.torch._private import traceable_sum
 
 
 class Options(NamedTuple):
@@ -148,12 +149,8 @@ def compiled_train(
     """`train` in a graph. ``group`` is the name and the size of a process group."""
     replicas = None
     if group:
-        from torch.distributed._functional_collectives import all_reduce, wait_tensor
-
         name, count = group
-        replicas = linked_replicas(
-            namespace_of(x), count, lambda x: wait_tensor(all_reduce(x, "sum", name))
-        )
+        replicas = linked_replicas(namespace_of(x), count, lambda x: traceable_sum(x, name))
     warn_if_few_samples(Options(*options), x, replicas)
     return train(Options(*options), x, mask, Tensors(*own), replicas)
 

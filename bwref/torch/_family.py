@@ -13,29 +13,35 @@ from bwref._arrays.replicas import Replicas, torch_replicas
 from bwref._batch import step
 from bwref._batch.running import RunningState
 from bwref._batch.settings import few_samples_for_layer
+from bwref._matrices.methods import canonical_name
 from bwref._variants import group, instance, switchable
-from bwref.torch._base import Norm
+from bwref.torch._base import Norm, RunningNorm
 from bwref.torch._calls import Batch, Options, checked, settings_of, wide
 
 
 class PerExampleWhitening(Norm):
     """What the family shares: settings, a scale and a shift."""
 
-    def __init__(self, options: Options, affine: bool, device: Any, dtype: Any) -> None:
-        super().__init__()
-        self.num_features = features = check_count("num_features", options.num_features, 1)
-        settings = checked(options)
-        self.eps, self.axis, self.method = settings.epsilon, settings.axis, settings.method
-        self.iterations, self.affine, self._warned = settings.iterations, bool(affine), False
+    def __init__(
+        self,
+        num_features: int,
+        eps: float | None,
+        method: str | None,
+        affine: bool,
+        device: Any,
+        dtype: Any,
+        **others: Any,
+    ) -> None:
+        super().__init__(method, eps)
+        self.num_features = features = check_count("num_features", num_features, 1)
+        self.affine, self._warned = bool(affine), False
+        self.__dict__.update(others)
+        settings = checked(self._options())
+        for name in others.keys() - {"momentum"}:  # The settings' is the weight on the old value.
+            setattr(self, name, getattr(settings, name))
         for name in ("weight", "bias"):
             values = torch.empty(features, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if affine else None)
-
-    def reset_parameters(self) -> None:
-        """Make the scale and the shift the identity."""
-        if self.affine:
-            nn.init.ones_(self.weight)
-            nn.init.zeros_(self.bias)
 
     def _options(self) -> Options:
         absent: dict[str, Any] = {
@@ -58,7 +64,9 @@ class PerExampleWhitening(Norm):
 
     def extra_repr(self) -> str:
         names = [
-            x for x in ("groups", *Options._fields[1:], "statistics", "affine") if hasattr(self, x)
+            x
+            for x in ("groups", *Options._fields[1:], "statistics", "affine", "track_running_stats")
+            if hasattr(self, x)
         ]
         return ", ".join([str(self.num_features), *(f"{x}={getattr(self, x)!r}" for x in names)])
 
@@ -82,17 +90,15 @@ class InstanceWhitening(PerExampleWhitening):
         affine: bool = True,
         *,
         axis: int = 1,
-        method: str = "itn",
+        method: str | None = None,
         group_size: int | None = 16,
         iterations: int = 5,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        options = Options(
-            num_features, eps, None, axis, method, group_size, iterations, "covariance", False
-        )
-        super().__init__(options, affine, device, dtype)
-        self.group_size = checked(options).group_size
+        others = {"axis": axis, "group_size": group_size, "iterations": iterations}
+        super().__init__(num_features, eps, method, affine, device, dtype, **others)
+        self._add_record(device)
         self.reset_parameters()
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -111,7 +117,8 @@ class GroupWhitening(PerExampleWhitening):
     """``GroupNorm`` that also decorrelates the groups, as `bwref.group_whiten`.
 
     It does not depend on the batch. ``groups`` **counts** the groups, and whitening acts
-    **between** them. Unlike in ``GroupNorm``, the features come first. The rest is as for
+    **between** them. Unlike in ``GroupNorm``, the features come first. A group norm depends on
+    the features' units, and so does this: its method is ``"itn"``. The rest is as for
     `InstanceWhitening`.
 
     Example:
@@ -133,10 +140,9 @@ class GroupWhitening(PerExampleWhitening):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        options = Options(
-            num_features, eps, None, axis, method, None, iterations, "covariance", False
-        )
-        super().__init__(options, affine, device, dtype)
+        others = {"axis": axis, "iterations": iterations}
+        super().__init__(num_features, eps, canonical_name(method), affine, device, dtype, **others)
+        self._add_record(device)
         self.groups = group.checked_count(groups, self.num_features)
         self.reset_parameters()
 
@@ -152,7 +158,7 @@ class GroupWhitening(PerExampleWhitening):
         return group.warning(settings_of(self._options()), self.groups, shape)
 
 
-class SwitchableWhitening(PerExampleWhitening):
+class SwitchableWhitening(PerExampleWhitening, RunningNorm):
     """Whitens each example by a learned mixture of the batch's statistics and its own.
 
     The means are mixed by the softmax of ``mean_logits``, and the covariances by that of
@@ -174,15 +180,20 @@ class SwitchableWhitening(PerExampleWhitening):
         torch.Size([3])
     """
 
+    track_running_stats = True  # for what version 0.1 pickled
+
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
         momentum: float | None = 0.1,
         affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
         *,
         axis: int = 1,
-        method: str = "itn",
+        method: str | None = None,
         group_size: int | None = 16,
         iterations: int = 5,
         statistics: Sequence[str] = ("batch", "instance"),
@@ -190,34 +201,24 @@ class SwitchableWhitening(PerExampleWhitening):
         synchronized: bool = False,
         process_group: Any = None,
         initial_variance: float = 1.0,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
     ) -> None:
-        given = (eps, momentum, axis, method, group_size, iterations, "covariance", synchronized)
-        super().__init__(options := Options(num_features, *given), affine, device, dtype)
-        settings = checked(options)
-        self.momentum, self.group_size = momentum, settings.group_size
-        self.synchronized, self.process_group = settings.synchronized, process_group
+        others = {"axis": axis, "group_size": group_size, "iterations": iterations}
+        running = {"momentum": momentum, "synchronized": synchronized}
+        super().__init__(num_features, eps, method, affine, device, dtype, **others, **running)
+        self.track_running_stats, self.process_group = bool(track_running_stats), process_group
         self.statistics, self.tied = switchable.checked_kinds(statistics), bool(tied)
         allowed = "a finite number, 0 or more"
         self.initial_variance = check_number("initial_variance", initial_variance, allowed)
         for name, wanted in (("mean_logits", True), ("covariance_logits", not tied)):
             values = torch.empty(len(self.statistics), device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if wanted else None)
-        kept = {"device": device, "dtype": wide(dtype or torch.get_default_dtype())}
-        self.register_buffer("running_mean", torch.empty(self.num_features, **kept))
-        shape = settings.groups_of(self.num_features).shape
-        self.register_buffer("running_covariance", torch.empty(shape, **kept))
-        self.register_buffer(
-            "num_batches_tracked", torch.empty((), device=device, dtype=torch.long)
-        )
+        shape = settings_of(self._options()).groups_of(self.num_features).shape
+        self._add_statistics(shape, device, wide(dtype or torch.get_default_dtype()))
+        self._add_record(device)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Reset the running statistics, and weigh all statistics alike."""
-        for tensor in self.buffers(recurse=False):
-            tensor.zero_()
-        self.running_covariance.diagonal(0, -2, -1).fill_(self.initial_variance)
         for logits in (self.mean_logits, self.covariance_logits):
             if logits is not None:
                 nn.init.ones_(logits)
@@ -228,9 +229,12 @@ class SwitchableWhitening(PerExampleWhitening):
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
         logits = (self.mean_logits, self.mean_logits if self.tied else self.covariance_logits)
-        buffers = (self.running_mean, self.running_covariance, self.num_batches_tracked)
+        self._widen()
+        tracks = self.track_running_stats or not self.training
+        buffers: tuple[Any, ...] = self._statistics() if tracks else (None, None, None)
         own = (self.weight, self.bias, *logits, *buffers)
-        arguments = (tuple(self._options()), self.statistics, self.training, input, mask, own)
+        by_batch = self.training or self.running_mean is None
+        arguments = (tuple(self._options()), self.statistics, by_batch, input, mask, own)
         y, *new = (
             self._together(arguments) if self.synchronized and self.training else _mixed(*arguments)
         )
@@ -243,7 +247,7 @@ class SwitchableWhitening(PerExampleWhitening):
     @torch.compiler.disable
     def _together(self, arguments: tuple[Any, ...]) -> Any:
         return _mixed(
-            *arguments, torch_replicas(namespace_of(self.running_mean), self.process_group)
+            *arguments, torch_replicas(namespace_of(self.mean_logits), self.process_group)
         )
 
     def _warning(self, shape: Sequence[int]) -> str | None:
@@ -269,15 +273,16 @@ def _by_itself(
 def _mixed(
     options: tuple[Any, ...],
     kinds: tuple[str, ...],
-    training: bool,
+    by_batch: bool,
     x: Tensor,
     mask: Any,
     own: tuple[Any, ...],
     replicas: Replicas | None = None,
 ) -> tuple[Tensor, ...]:
-    """The output, and in training the buffers' new values."""
+    """The output, and the buffers' new values if there are any."""
     *floats, seen = own
-    batch = Batch(given := Options(*options), x, mask, floats[-1])
+    like = next(each for each in reversed(floats) if each is not None)
+    batch = Batch(given := Options(*options), x, mask, like)
     *parameters, mean, matrix = batch.cast(*floats)
     xp, settings, state = batch.xp, batch.settings, RunningState(mean, matrix)
     y, statistics = switchable.whiten(
@@ -286,11 +291,11 @@ def _mixed(
         kinds,
         batch.x,
         switchable.Parameters(*parameters),
-        None if training else state,
+        None if by_batch else state,
         batch.mask,
         replicas,
     )
-    if statistics is None:
+    if statistics is None or seen is None:
         return (batch.result(y),)
     cumulative = given.momentum is None
     state, seen = step.learn_and_count(xp, settings, state, statistics, seen, cumulative=cumulative)

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, distributed, nn
 
 from bwref._arrays.checks import check_choice, check_count
-from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import torch_replicas
 from bwref._batch.recovery import check_coloring
 from bwref._batch.remembered import RememberedWhitening
-from bwref._batch.running import RunningState, estimated_whitening, initial_state
+from bwref._batch.running import RunningState, estimated_whitening
 from bwref.torch import _calls
-from bwref.torch._base import Norm
+from bwref.torch._base import RunningNorm
 from bwref.torch._calls import Options, Tensors, settings_of, wide
 
 # Outside the modules, so that no copy or pickle holds them.
@@ -24,7 +23,7 @@ _REMEMBERED: WeakKeyDictionary[nn.Module, RememberedWhitening] = WeakKeyDictiona
 _FOR_ONNX: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 
 
-class BatchWhitening(Norm):
+class BatchWhitening(RunningNorm):
     """Centres and decorrelates its input, in place of ``BatchNorm1d``, ``2d`` or ``3d``.
 
     In training, each group of features is whitened by the batch's own statistics:
@@ -34,11 +33,17 @@ class BatchWhitening(Norm):
     Args:
         num_features: The length of the feature axis.
         eps: The ridge on the covariance's diagonal. It is raised where rounding would swamp it.
+            None means a batch norm's 1e-5 for the ``"-cor"`` methods, and 1e-3 for the others.
         momentum: The weight on the **new** value in the running averages, as in PyTorch. None
             weighs all batches alike.
         affine: Whether to learn ``weight``, which is W above, and ``bias``.
+        track_running_stats: If false, there are no running averages, and ``eval()`` changes
+            nothing.
+        device: Of the parameters and buffers.
+        dtype: Of the parameters. The running statistics are never narrower than float32.
         axis: The feature axis. Every position on the other axes is a sample.
-        method: ``"itn"``, ``"zca"``, ``"cholesky"``, ``"pca"`` or ``"bn"``, as for `bwref.whiten`.
+        method: As for `bwref.whiten`. None means ``"itn-cor"``, whose output does not depend on
+            the features' units, or ``"itn"`` once the module has loaded a state of that method.
         group_size: Consecutive features whitened together; the last group may be smaller. None
             means one group. Keep it well below the number of samples in a batch.
         iterations: ItN's number of Newton steps.
@@ -48,10 +53,7 @@ class BatchWhitening(Norm):
             one d × d matrix across all groups.
         synchronized: Whether to train by the statistics of all processes' batches together.
         process_group: Those processes; by default all.
-        track_running_stats: If false, there are no buffers, and ``eval()`` changes nothing.
         bias: Whether ``affine`` includes the bias.
-        device: Of the parameters and buffers.
-        dtype: Of the parameters. The running statistics are never narrower than float32.
 
     Call arguments:
         input: A tensor of rank 2 or more. The output has its shape, dtype and memory format.
@@ -60,8 +62,9 @@ class BatchWhitening(Norm):
 
     Buffers:
         ``running_mean`` has shape (d,), and the running matrices (groups, g, g), as in
-        `bwref.RunningState`. A checkpoint of the other estimate is refused. ``num_batches_tracked``
-        does not count an empty or non-finite batch, which changes no statistic.
+        `bwref.RunningState`. ``num_batches_tracked`` does not count an empty or non-finite batch,
+        which changes no statistic. The name of a last buffer, such as ``method_itn_cor``, records
+        the method. A checkpoint of another method or estimate is refused.
 
     Export:
         ``torch.onnx.export(module, ...)`` writes G as a constant, since ONNX cannot decompose a
@@ -79,30 +82,30 @@ class BatchWhitening(Norm):
     def __init__(
         self,
         num_features: int,
-        eps: float = 1e-3,
+        eps: float | None = None,
         momentum: float | None = 0.1,
         affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
         *,
         axis: int = 1,
-        method: str = "itn",
+        method: str | None = None,
         group_size: int | None = 64,
         iterations: int = 5,
         estimate: str = "covariance",
         recovery: str = "scale_shift",
         synchronized: bool = False,
         process_group: Any = None,
-        track_running_stats: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(method, eps)
         self.num_features = features = check_count("num_features", num_features, 1)
-        given = (eps, momentum, axis, method, group_size, iterations, estimate, synchronized)
-        settings = _calls.checked(Options(features, *given))
-        self.eps, self.momentum = settings.epsilon, None if momentum is None else float(momentum)
+        given = (momentum, axis, self.method, group_size, iterations, estimate, synchronized)
+        settings = _calls.checked(Options(features, self.eps, *given))
+        self.momentum = None if momentum is None else float(momentum)
         self.affine, self.track_running_stats = bool(affine), bool(track_running_stats)
-        self.axis, self.method, self.estimate = settings.axis, settings.method, settings.estimate
+        self.axis, self.estimate = settings.axis, settings.estimate
         self.group_size, self.iterations = settings.group_size, settings.iterations
         self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
         self.synchronized, self.process_group = settings.synchronized, process_group
@@ -116,38 +119,15 @@ class BatchWhitening(Norm):
         for name, shape in shapes.items():
             values = torch.empty(shape, device=device, dtype=dtype) if affine and shape else None
             self.register_parameter(name, None if values is None else nn.Parameter(values))
-        buffers = {
-            "running_mean": ((features,), wide(dtype)),
-            f"running_{estimate}": (settings.groups_of(features).shape, wide(dtype)),
-            "num_batches_tracked": ((), torch.long),
-        }
-        for name, (size, kind) in buffers.items():
-            values = torch.empty(size, device=device, dtype=kind) if track_running_stats else None
-            self.register_buffer(name, values)
+        self._add_statistics(settings.groups_of(features).shape, device, wide(dtype))
+        self._add_record(device)
         self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_running_stats(self) -> None:
-        """Start again from a zero mean and identity matrices."""
-        _, _, mean, matrix, seen = self._tensors()
-        if mean is not None and matrix is not None and seen is not None:
-            state = initial_state(namespace_of(mean), Groups.of(mean, matrix), mean)
-            mean.copy_(state.mean)
-            matrix.copy_(state.matrix)
-            seen.zero_()
-
-    def reset_parameters(self) -> None:
-        """Reset the running statistics, and make the recovery the identity."""
-        self.reset_running_stats()
-        if self.weight is not None:
-            (nn.init.eye_ if self.weight.ndim == 2 else nn.init.ones_)(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         """Whiten ``input``, and in training move the running statistics."""
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
+        self._widen()
         options, own, traced = (
             self._options(),
             self._tensors(),
@@ -182,14 +162,13 @@ class BatchWhitening(Norm):
         return Options(*[getattr(self, name) for name in Options._fields])
 
     def _tensors(self) -> Tensors:
-        matrix = getattr(self, f"running_{self.estimate}")
-        return Tensors(self.weight, self.bias, self.running_mean, matrix, self.num_batches_tracked)
+        return Tensors(self.weight, self.bias, *self._statistics())
 
     def _whitening(self, derive: Callable[..., Any] | None = None) -> Any:
         """The G of the running statistics."""
         if derive is None and torch.onnx.is_in_onnx_export() and self in _FOR_ONNX:
             return _FOR_ONNX[self]
-        mean, matrix = self.running_mean, getattr(self, f"running_{self.estimate}")
+        mean, matrix, _ = self._statistics()
         derive = derive or _REMEMBERED.setdefault(self, RememberedWhitening())
         state = RunningState(mean, matrix.to(wide(matrix.dtype)))
         return derive(namespace_of(matrix), settings_of(self._options()), state)

@@ -1,7 +1,6 @@
 """From batch norms to BatchWhitening, in a trained module."""
 
 import copy
-import difflib
 import inspect
 import itertools
 import warnings
@@ -18,7 +17,7 @@ from bwref._batch.recovery import matching_recovery
 from bwref._matrices.moments import Moments
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref.torch._module import BatchWhitening
-from bwref.torch._surgery import checking, norms, statistics, tree
+from bwref.torch._surgery import checking, choosing, norms, statistics, tree
 from bwref.torch._surgery.checking import Counterpart
 from bwref.torch._surgery.data import calls
 
@@ -30,6 +29,8 @@ _KINDS = {
     "switchable": SwitchableWhitening,
 }
 _FIXED = {"num_features", "axis", "device", "dtype"}
+_LEAST_MOMENTUM = 0.1
+"""The modules' default. A slower average of the covariance lags too far behind the weights."""
 
 
 def convert(
@@ -44,7 +45,8 @@ def convert(
     """A copy of a module with `BatchWhitening` in place of its batch norms.
 
     Each new module takes over the old one's eps, momentum, weight, bias, device, dtype, process
-    group, and its flags ``training`` and ``requires_grad``. The original is not changed.
+    group, and its flags ``training`` and ``requires_grad``. A momentum below 0.1, or None, becomes
+    0.1, since slower averages lag behind the weights. The original is not changed.
 
     With ``data`` and ``recovery="coloring"``, **the predictions stay the same**: each coloring
     starts as ``diag(weight / √(variance + eps)) G⁻¹``, so fine-tuning starts from the module's
@@ -52,8 +54,10 @@ def convert(
 
     Args:
         module: Any module that ``copy.deepcopy`` can copy.
-        names: Which batch norms to replace: None for all, paths as ``named_modules`` gives them,
-            or a function from a batch norm to whether it is chosen.
+        names: Which batch norms to replace: paths as ``named_modules`` gives them, or a function
+            from a batch norm to whether it is chosen. None means all but those that whitening
+            would harm, which a warning lists: norms straight after dropout, and frozen norms
+            unless the predictions stay the same.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new running statistics from. Without it
@@ -65,9 +69,8 @@ def convert(
     Limits:
         What was shared stays shared in the copy. One of timm's norms with an activation inside
         becomes a ``Sequential`` of ``norm``, ``drop`` and ``act``. Any other batch norm with a
-        ``forward`` of its own, hooks or a parametrization is refused by name. The count of batches
-        starts again, so with ``momentum=None`` new batches soon outweigh statistics that knew no
-        correlations.
+        ``forward`` of its own, hooks or a parametrization is refused by name, and so is one that
+        has been fused with another layer for quantization.
 
     Example:
         >>> import torch
@@ -83,8 +86,8 @@ def convert(
     kind = _KINDS[check_choice("to", to, list(_KINDS))]
     if kind is not BatchWhitening and "recovery" in arguments:
         raise ValueError(f"{kind.__name__} has no `recovery`, and cannot keep the predictions")
-    chosen = _choose(module, names)
     keeps = data is not None and arguments.get("recovery") == "coloring"
+    chosen = choosing.choose(module, names, keeps_predictions=keeps)
     # No whitening equals a norm that goes by each batch's statistics even at inference.
     kept = [path for path, old in chosen.items() if keeps and old.running_mean is None]
     memo: dict[int, Any] = {}
@@ -132,44 +135,6 @@ def convert(
     return new
 
 
-def _choose(module: nn.Module, names: Any) -> dict[str, Any]:
-    found = tree.find(module, norms.STANDARD)
-    if not found:
-        raise ValueError(f"The {type(module).__name__} has no batch norm")
-    if names is None:
-        chosen = found
-    elif callable(names) and not isinstance(names, nn.Module):
-        chosen = {path: norm for path, norm in found.items() if names(norm)}
-    else:
-        names = [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
-        named = {_named(module, found, name) for name in names}
-        chosen = {path: norm for path, norm in found.items() if norm in named}
-    if not chosen:
-        raise ValueError(f"`names` chooses none of {listing(found)}")
-    for path, norm in chosen.items():
-        if getattr(norm, "has_uninitialized_params", bool)():
-            raise ValueError(f"{tree.label(path, norm)} has no size yet. Call the module once.")
-        own = "a `forward` of its own" if norms.steps_after(norm) is None else None
-        if extra := own or tree.extras(norm):
-            raise ValueError(
-                f"{tree.label(path, norm)} has {extra}, which BatchWhitening would not repeat. "
-                "Leave it out with `names`."
-            )
-    return chosen
-
-
-def _named(module: nn.Module, found: Mapping[str, Any], name: Any) -> Any:
-    if not isinstance(name, str):
-        raise TypeError(f"`names` must be None, a function, or paths. Received: {name!r}")
-    named = dict(module.named_modules(remove_duplicate=False)).get(name)
-    if named is None:
-        nearest = listing(difflib.get_close_matches(name, found, cutoff=0))
-        raise ValueError(f"`names` has {name!r}, which the module lacks. The nearest are {nearest}")
-    if not isinstance(named, norms.STANDARD):
-        raise ValueError(f"`names` has {tree.label(name, named)}, which is no batch norm")
-    return named
-
-
 def _as_is(old: Any) -> dict[str, Any]:
     return {"method": "bn", "affine": old.affine, "bias": old.bias is not None}
 
@@ -186,7 +151,8 @@ def _successor(
     tracks = old.running_mean is not None
     carried = {
         "eps": old.eps,
-        "momentum": old.momentum,
+        # 0 is a way to freeze the statistics, and stays.
+        "momentum": 0 if old.momentum == 0 else max(old.momentum or 0, _LEAST_MOMENTUM),
         "affine": old.affine or keeps,
         "bias": old.bias is not None or keeps or not old.affine,
         "track_running_stats": tracks,

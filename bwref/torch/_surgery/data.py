@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bwref._arrays.checks import check_count
+from bwref.torch._private import tree_leaves, tree_map, wrapped
 
 
 class Call(NamedTuple):
@@ -59,9 +59,7 @@ def calls(module: nn.Module, data: Any, batch_size: int = 256) -> Iterator[Call]
 
 
 def _unwrapped(module: nn.Module) -> Any:
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    return _unwrapped(module._orig_mod) if hasattr(module, "_orig_mod") else module
+    return module if (inside := wrapped(module)) is None else _unwrapped(inside)
 
 
 def _warn_if_batches(data: tuple[Any, ...], taken: int) -> None:

@@ -46,8 +46,8 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
     Limits:
         ``forward`` is read with ``torch.fx``. Where it branches on the input, tests its type or has
         optional arguments, pass ``data``. Merging then happens within the parts that can be read,
-        if ``forward`` does not name the layers inside them. Other methods of your class are not
-        read, so one that calls a merged convolution alone gets the whitened output.
+        if ``forward`` does not name the layers inside them. Nothing is merged into a layer that
+        another public method of your class names, since that may call it alone.
 
     Example:
         >>> from torch import nn
@@ -83,6 +83,8 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
     if paths := [path for path, norm in ours.items() if norm in masked]:
         raise ValueError(f"{listing(paths)} are given a mask, which no stock module takes")
 
+    named = graph.named_by_other_methods(module)
+    sources = {norm: layer for norm, layer in sources.items() if layer not in named}
     like = next((x for x in module.parameters() if x.is_floating_point()), None)
     replacements: dict[nn.Module, nn.Module] = {}
     counterparts = {}

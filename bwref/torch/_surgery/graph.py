@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 from weakref import ref
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, nn, random
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from bwref.torch._module import BatchWhitening
+from bwref.torch._private import BatchNorm, children, tree_leaves
 from bwref.torch._surgery import tree
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -33,7 +33,7 @@ class _Tracer(fx.Tracer):
         self.entered: list[nn.Module] = []
 
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
-        leaf = isinstance(module, BatchWhitening) or bool(super().is_leaf_module(module, path))
+        leaf = isinstance(module, BatchNorm) or bool(super().is_leaf_module(module, path))
         self.entered += [] if leaf else [module]
         return leaf
 
@@ -56,21 +56,31 @@ class _Uses(TorchFunctionMode):
         return result
 
 
+class Trace(NamedTuple):
+    graph: fx.Graph
+    twin: nn.Module
+    """The copy that was traced, whose modules the graph names."""
+    originals: dict[nn.Module, nn.Module]
+    tracer: _Tracer
+    used: set[int]
+
+
 def read(module: nn.Module) -> Reading | None:
     """What ``forward`` does at inference, or None if it cannot be traced."""
     if _Tracer().is_leaf_module(module, ""):
         return None if any(module.children()) else Reading({}, set(), True)
+    if (traced := trace(module)) is None:
+        return None
     parameters = inspect.signature(module.forward).parameters.values()
-    optional = {x.name: x.default for x in parameters if x.default is not x.empty}
     variadic = any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters)
-    reading = _read(module, optional)
-    return reading._replace(complete=False) if reading and (optional or variadic) else reading
+    optional = any(x.default is not x.empty for x in parameters)
+    return _read(traced)._replace(complete=False) if optional or variadic else _read(traced)
 
 
-def mentioned(module: nn.Module) -> set[str]:
-    """The names in the code of ``forward``, and in that of the module's methods which it names."""
+def mentioned(module: nn.Module, method: str = "forward") -> set[str]:
+    """The names in the code of a method, and in that of the module's methods which it names."""
     names: set[str] = set()
-    pending = [inspect.unwrap(type(module).forward).__code__]
+    pending = [inspect.unwrap(getattr(type(module), method)).__code__]
     while pending:
         code = pending.pop()
         methods = [getattr(type(module), x, None) for x in set(code.co_names) - names]
@@ -90,35 +100,59 @@ def may_reach(module: nn.Module, inner: nn.Module) -> bool:
 
     def within(parent: nn.Module) -> bool:
         everything = parent is module or isinstance(parent, _CONTAINERS)
-        children = (
-            x
-            for name, x in parent._modules.items()
-            if x is not None and (everything or name in names)
-        )
-        return any(x is inner or within(x) for x in children)
+        named = (x for name, x in children(parent).items() if everything or name in names)
+        return any(x is inner or within(x) for x in named)
 
     return type(module).forward not in (nn.Module.forward, nn.Sequential.forward) and within(module)
 
 
-def _read(module: nn.Module, fixed: dict[str, Any]) -> Reading | None:
+def named_by_other_methods(root: nn.Module) -> set[nn.Module]:
+    """The layers that a public method besides ``forward`` may call, and whose outputs must stay."""
+    found: set[nn.Module] = set()
+
+    def add(parent: nn.Module, names: set[str]) -> None:
+        for name, child in children(parent).items():
+            if isinstance(parent, _CONTAINERS) or name in names:
+                found.add(child)
+                add(child, names)
+
+    for module in root.modules():
+        if type(module).__module__.startswith("torch."):
+            continue
+        methods = dict(inspect.getmembers(type(module), inspect.isfunction))
+        for method in methods.keys() - mentioned(module) - set(dir(nn.Sequential)):
+            if not method.startswith("_"):
+                add(module, mentioned(module, method))
+    return found
+
+
+def trace(module: nn.Module, *, training: bool = False) -> Trace | None:
+    """Follow ``forward``, with its optional arguments left to their defaults."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    fixed = {x.name: x.default for x in parameters if x.default is not x.empty}
     # Tracing runs the user's code, which may write to its modules. So it gets ones of its own.
-    memo = {id(x): x for x in module.parameters()}
-    twin = tree.rebuilt(module, {}, memo).eval()
-    originals = {memo[id(x)]: x for x in module.modules()}
+    shared = (*module.parameters(), *filter(nn.parameter.is_lazy, module.buffers()))
+    memo = {id(x): x for x in shared}
+    twin = tree.rebuilt(module, {}, memo).train(training)
+    originals = {memo[id(x)]: x for x in module.modules() if id(x) in memo}
     try:
-        with warnings.catch_warnings(), _Uses() as uses:
+        with warnings.catch_warnings(), random.fork_rng([]), _Uses() as uses:
             warnings.simplefilter("ignore")
             graph = (tracer := _Tracer()).trace(twin, fixed)
     except Exception:  # Code that meets a value without content may raise anything.
         return None
+    return Trace(graph, twin, originals, tracer, uses.found)
 
+
+def _read(traced: Trace) -> Reading:
+    graph, twin, originals, tracer, used = traced
     calls = defaultdict(list)
     for node in graph.find_nodes(op="call_module"):
         calls[twin.get_submodule(node.target)].append(node)
     # A value that outlives the call was stored somewhere.
     escaped = {value.node for each in tracer.values if (value := each()) is not None}
     parameters = dict(twin.named_parameters(remove_duplicate=False))
-    read = uses.found | {id(parameters.get(x.target)) for x in graph.find_nodes(op="get_attr")}
+    read = used | {id(parameters.get(x.target)) for x in graph.find_nodes(op="get_attr")}
     # What a leaf does with its children is not in the graph.
     hidden = {x for leaf in calls for child in leaf.children() for x in child.modules()}
 

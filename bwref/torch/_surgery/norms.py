@@ -4,21 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch import step
 from bwref._batch.running import estimated_whitening, state_of
 from bwref._matrices.moments import Moments
+from bwref.torch._base import RunningNorm
 from bwref.torch._calls import Batch, Options, settings_of, wide
 from bwref.torch._family import SwitchableWhitening
 from bwref.torch._module import BatchWhitening
+from bwref.torch._private import BatchNorm
 
-STANDARD = _BatchNorm
-WITH_STATISTICS = (STANDARD, BatchWhitening, SwitchableWhitening)
 _PLAIN = (
-    _BatchNorm.forward,
+    BatchNorm.forward,
     nn.SyncBatchNorm.forward,
     BatchWhitening.forward,
     SwitchableWhitening.forward,
@@ -27,6 +26,17 @@ _WITH_ACTIVATION = {
     ("timm.layers.norm_act", "BatchNormAct2d.forward"),
     ("timm.layers.norm_act", "SyncBatchNormAct.forward"),
 }
+
+
+def is_standard(module: nn.Module) -> bool:
+    """Whether this is a batch norm that does not whiten."""
+    return isinstance(module, BatchNorm) and not isinstance(module, RunningNorm)
+
+
+def keeps_statistics(norm: Any, root: nn.Module) -> bool:
+    """Whether its running statistics are set to stay as they are while ``root`` trains."""
+    stopped = not norm.track_running_stats or (root.training and not norm.training)
+    return norm.running_mean is not None and stopped
 
 
 def steps_after(norm: nn.Module) -> list[str] | None:

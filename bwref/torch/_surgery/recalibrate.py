@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from bwref._arrays.checks import listing
+from bwref.torch._private import BatchNorm
 from bwref.torch._surgery import norms, statistics, tree
 from bwref.torch._surgery.data import calls
 
@@ -16,8 +17,8 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
 
     This cures statistics that lag behind the weights, that come from other data, or that dropout
     before a norm has inflated. It covers batch norms, `BatchWhitening` and `SwitchableWhitening`.
-    A frozen norm, which is one in ``eval()`` within a module that trains, keeps its statistics,
-    with a warning.
+    A frozen norm keeps its statistics, with a warning. That is one in ``eval()`` within a module
+    that trains, or one whose ``track_running_stats`` has been turned off.
 
     It is one pass in bounded memory. Nothing else changes, and if it fails, nothing does.
 
@@ -42,7 +43,7 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
         (4.0, 5.0)
     """
     tree.require_module(module)
-    found = tree.find(module, norms.WITH_STATISTICS)
+    found = tree.find(module, BatchNorm)
     found = {path: norm for path, norm in found.items() if norm.running_mean is not None}
     if not found:
         raise ValueError(
@@ -50,8 +51,8 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
             "Instance and group whitening keep none."
         )
     kept = {
-        "they are in `eval()` while the module trains": [
-            path for path, norm in found.items() if module.training and not norm.training
+        "they are frozen, or in `eval()` while the module trains": [
+            path for path, norm in found.items() if norms.keeps_statistics(norm, module)
         ],
         "they have a `forward` of their own": [
             path

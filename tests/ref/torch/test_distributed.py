@@ -5,6 +5,13 @@ import copy
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from bwref.torch import BatchWhitening, SwitchableWhitening, convert
@@ -52,6 +59,32 @@ def train(name, model, rows, scale=1):
     return y.detach(), x.grad / scale, list(model.state_dict().values())
 
 
+def sharded():
+    """What FSDP's two versions make of a module, in every process."""
+    mesh = init_device_mesh("cpu", (3,))
+    coloring = fsdp.fully_shard(BatchWhitening(7, recovery="coloring", device="meta"), mesh=mesh)
+    coloring.to_empty(device="cpu").reset_parameters()
+
+    old = fsdp.fully_shard(BatchWhitening(6), mesh=mesh)
+    state = torch.load(oracle.DATA / "defaults/torch_states.pt")["batch"]
+    set_model_state_dict(old, state, options=StateDictOptions(full_state_dict=True))
+    new = fsdp.fully_shard(BatchWhitening(6), mesh=mesh)
+    set_model_state_dict(new, get_model_state_dict(new))
+
+    torch.manual_seed(0)
+    x = (torch.randn(200, 1) + torch.randn(200, 8) / 20).bfloat16()
+    (norm := BatchWhitening(8, momentum=1.0, method="zca"))(x)
+    precision = fsdp.MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
+    mixed = fsdp.FullyShardedDataParallel(
+        nn.Sequential(norm).eval(), mixed_precision=precision, device_id=torch.device("cpu")
+    )
+    return {
+        "coloring": coloring.weight.full_tensor().detach(),
+        "methods": (old.method, new.method),
+        "mixed": (x.float(), mixed(x).detach().float(), norm.running_covariance),
+    }
+
+
 def work(rank, folder):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", (folder / "store").as_uri(), None, 3, rank)
@@ -65,6 +98,7 @@ def work(rank, folder):
             rows = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
             parallel = DistributedDataParallel(model.double(), process_group=group)
             results[name] = train(name, parallel, rows, len(sizes))
+    results |= sharded()
     if rank == 0:
         # None of these may wait for the other processes.
         x = torch.randn(30, 4)
@@ -98,8 +132,22 @@ def test_shards_give_what_one_device_does(results, name):
 
 def test_an_unsynchronized_module_goes_by_its_own_batch(results):
     x, y = results[0]["alone"]
-    assert_close(y, oracle.whiten(x, "itn"), 1e-4)
+    assert_close(y, oracle.whiten(x, "itn-cor", epsilon=1e-5), 1e-4)
 
 
 def test_convert_carries_the_process_group(results):
     assert results[0]["converted"] == (True, True)
+
+
+def test_a_sharded_coloring_starts_as_the_identity(results):
+    assert torch.equal(results[0]["coloring"], torch.eye(7))
+
+
+def test_a_sharded_module_takes_on_the_method_of_an_old_state_only(results):
+    assert [each["methods"] for each in results] == [("itn", "itn-cor")] * 3
+
+
+def test_mixed_precision_leaves_the_statistics_wide(results):
+    x, y, covariance = results[0]["mixed"]
+    assert covariance.dtype == torch.float32
+    assert_close(y, oracle.whiten(x, "zca"), 1e-2)

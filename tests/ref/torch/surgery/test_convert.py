@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from bwref.torch import BatchWhitening, convert, freeze
+from bwref.torch import BatchWhitening, convert, freeze, recalibrate
 from tests.ref.torch.surgery.networks import (
     BatchNormAct2d,
     Block,
@@ -16,11 +17,11 @@ from tests.ref.torch.surgery.networks import (
     trained,
 )
 from tests.support import oracle
-from tests.support.oracle import ESTIMATES, METHODS, assert_close
+from tests.support.oracle import ALL_METHODS, ESTIMATES, assert_close
 
 
 @pytest.mark.parametrize("estimate", ESTIMATES)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ALL_METHODS)
 def test_a_coloring_keeps_the_predictions(x, method, estimate):
     old = network(x)
     before = copy.deepcopy(old.state_dict())
@@ -128,3 +129,24 @@ def test_convert_refuses(x, change, arguments, words):
     change and change(old)
     with pytest.raises(ValueError, match=words):
         convert(old, **{k: x if v is True else v for k, v in arguments.items()})
+
+
+@pytest.mark.parametrize("method", [None, "zca-cor", "pca-cor"])
+def test_the_tools_on_features_in_very_different_units(rng, method):
+    x = torch.tensor(oracle.correlated(rng, (200, 4)) * [1e4, 1, 1e-1, 30], dtype=torch.float32)
+    old = nn.Sequential(nn.BatchNorm1d(4, momentum=1.0))
+    new = convert(trained(old, x), data=x, recovery="coloring", method=method)
+    assert_predicts(new, old, x)
+    assert_predicts(freeze(new), old, x)
+    recalibrate(new := convert(nn.BatchNorm1d(4), method=method).eval(), x)
+    expected = oracle.whiten(x, method or "itn-cor", epsilon=1e-5)
+    assert_close(freeze(new)(x).detach(), expected, 1e-3)
+
+
+def test_a_wrapper_that_copies_the_norm_itself_is_refused():
+    class Stubborn(nn.BatchNorm1d):
+        def __deepcopy__(self, memo):
+            return Stubborn(self.num_features)
+
+    with pytest.raises(ValueError, match="a `__deepcopy__` keeps it"):
+        convert(nn.Sequential(checkpoint_wrapper(Stubborn(4))), lambda norm: True)

@@ -8,6 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper,
+    offload_wrapper,
+)
 
 from bwref.torch import BatchWhitening, convert, freeze
 from bwref.torch._surgery import stock
@@ -19,14 +23,14 @@ from tests.ref.torch.surgery.networks import (
     network,
     trained,
 )
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import ALL_METHODS, assert_close
 
 
 def assert_stock(model):
     assert not any(kind.__module__.startswith("bwref") for kind in kinds(model))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ALL_METHODS)
 def test_freeze_merges(x, method):
     old = convert(network(x), method=method, group_size=3)
     before = copy.deepcopy(trained(old, x).train().state_dict())
@@ -191,3 +195,29 @@ def test_a_copy_that_gives_nan_is_refused(x, monkeypatch):
     monkeypatch.setattr(stock.Affine, "at", lambda self, point: torch.full((4,), torch.nan))
     with pytest.raises(ValueError, match=r"first differs at '1' \(BatchWhitening\), by inf"):
         freeze(old)
+
+
+@pytest.mark.parametrize("wrapper", [checkpoint_wrapper, offload_wrapper])
+def test_a_wrapped_norm_is_not_kept(x, wrapper):
+    old = trained(nn.Sequential(nn.Conv2d(3, 4, 1), wrapper(BatchWhitening(4))), x)
+    for new in (freeze(old), freeze(old, data=x)):
+        assert_stock(new)
+        assert_predicts(new, old, x)
+
+
+def test_a_layer_that_another_method_calls_is_not_merged(x):
+    class Encoding(Paths):
+        def __init__(self):
+            super().__init__()
+            self.head = Wired(lambda m, x: m.norm(m.conv(x)))
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+        def encode(self, x):
+            return self.body[0](x)
+
+    new = freeze(old := trained(Encoding(), x))
+    assert torch.equal(new.encode(x), old.encode(x))
+    assert isinstance(new.head.norm, nn.Identity)
+    assert_predicts(new, old, x)

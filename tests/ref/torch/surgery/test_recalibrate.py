@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader, TensorDataset
 
 from bwref.torch import BatchWhitening, recalibrate
@@ -31,9 +32,9 @@ def test_recalibrate_takes_the_datas_statistics(x, form):
         model = nn.Sequential(nn.Dropout(), norm)
         recalibrate(model, FORMS[form](x, torch.arange(40)), batch_size=9)
         rows = x.movedim(1, -1).reshape(-1, 3).double()
-        mean, spread, _ = norm.buffers()
+        mean, spread, *_ = norm.buffers()
         assert_close(mean, rows.mean(0), 1e-6)
-        covariance = oracle.covariance_of(rows)[None] + 1e-3 * np.eye(3)
+        covariance = oracle.covariance_of(rows)[None] + 1e-5 * np.eye(3)
         assert_close(spread, rows.var(0) if spread.ndim == 1 else covariance, 1e-5)
         assert all(each.training for each in model.modules())
 
@@ -82,5 +83,37 @@ def test_two_inputs_a_wrapper_and_a_sparse_buffer(x):
         def forward(self, a, b):
             return self.norm(a + b)
 
-    recalibrate(nn.DataParallel(model := Sum()), [(x, 2 * x, torch.arange(40))])
-    assert_close(model.norm.running_mean, 3 * x.mean((0, 2, 3)), 1e-5)
+    for wrapper in (nn.DataParallel, checkpoint_wrapper):
+        recalibrate(wrapper(model := Sum()), [(x, 2 * x, torch.arange(40))])
+        assert_close(model.norm.running_mean, 3 * x.mean((0, 2, 3)), 1e-5)
+
+
+def test_a_norm_whose_tracking_was_turned_off_keeps_its_statistics(x):
+    model = network(x)
+    model[1].track_running_stats, before = False, copy.deepcopy(model[1].state_dict())
+    with pytest.warns(UserWarning, match="are frozen.*: '1'"):
+        recalibrate(model, x)
+    assert_state(model[1], before)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_quantization_observers_stay_as_they_were(x):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), BatchWhitening(4))
+    model[0].qconfig = torch.ao.quantization.get_default_qat_qconfig("onednn")
+    model = torch.ao.quantization.prepare_qat(model)
+    before = copy.deepcopy(model[0].state_dict())
+    recalibrate(model, x)
+    assert_state(model[0], before)
+    assert_close(model[1].running_mean, model[0](x).detach().mean((0, 2, 3)), 1e-5)
+
+
+def test_a_buffer_that_a_call_replaces_is_put_back(x):
+    class Counting(nn.Sequential):
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return super().forward(x)
+
+    model = Counting(BatchWhitening(3))
+    model.calls = nn.Buffer(torch.zeros(()))
+    recalibrate(model, x)
+    assert model.calls == 0
