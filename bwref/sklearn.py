@@ -59,8 +59,8 @@ class Whitener(TransformerMixin, BaseEstimator):
     ``partial_fit`` refuses leaves the fit as it was, and a pickled fit can be continued.
 
     Args:
-        method: ``"zca"``, ``"pca"``, ``"zca-cor"``, ``"pca-cor"``, ``"cholesky"``, ``"bn"`` or
-            ``"itn"``.
+        method: ``"zca"``, ``"pca"``, ``"cholesky"``, ``"bn"`` or ``"itn"``; or ``"zca-cor"``,
+            ``"pca-cor"`` or ``"itn-cor"``, which standardize each feature first.
         n_components: How many principal components to keep, or, between 0 and 1, what share of the
             variance. PCA gives that many columns, and the other methods one for each feature.
         epsilon: The ridge on the diagonal of the covariance.

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     Attributes:
         covariance: S, or None if there are fewer samples than features.
         root: Then an (m, d) matrix with ``S = rootᵀ root``.
+        variances: The diagonal of S, which is zero for a feature that holds only rounding.
         noise: For each feature, the variance that rounding alone can explain.
     """
 
@@ -30,6 +31,7 @@ class Problem(NamedTuple):
     scale: NDArray[Any]
     covariance: Any
     root: Any
+    variances: NDArray[Any]
     noise: NDArray[Any]
     shrinkage: float
     ridge: float
@@ -58,6 +60,10 @@ def pose(summary: Summary, options: Options) -> Problem:
     # A feature that varies by less than the spacing of numbers near its mean is constant.
     spacing, share = _rounding(summary, mean, variances)
     varies = np.sqrt(variances) > spacing
+    if options.spectral and not options.standardizes and varies.any():
+        # So is what a difference of equal numbers leaves, such as a sum of shares less 1.
+        typical = np.quantile(variances[varies], 0.5, method="lower")
+        varies &= variances > (_MARGIN * _FLOAT64) ** 2 * typical
     correction = count / (count - options.ddof)
     variances = np.where(varies, correction * variances, 0.0)
     scale = np.sqrt(np.where(varies & options.standardizes, variances, 1.0))
@@ -83,7 +89,7 @@ def pose(summary: Summary, options: Options) -> Problem:
     share += products if products > 1e-9 else 0.0
     noise = (spacing * weights) ** 2 + share * variances
     ridge = shrinkage * float(variances.mean()) + options.epsilon
-    return Problem(mean, scale, covariance, root, noise, shrinkage, ridge)
+    return Problem(mean, scale, covariance, root, variances, noise, shrinkage, ridge)
 
 
 def _rounding(summary: Summary, mean: NDArray[Any], variances: NDArray[Any]) -> tuple[Any, float]:
@@ -93,7 +99,8 @@ def _rounding(summary: Summary, mean: NDArray[Any], variances: NDArray[Any]) -> 
         # Half precision cannot afford the margins, and needs none: transforms compute in float32.
         if epsilon >= _FLOAT16:
             return epsilon / 2 * np.abs(mean), epsilon**2
-        return epsilon * np.abs(mean), (_MARGIN * epsilon) ** 2
+        # Float64 can also allow for the roundings of the arithmetic that made a feature.
+        return max(epsilon, _MARGIN * _FLOAT64) * np.abs(mean), (_MARGIN * epsilon) ** 2
 
     spacing, share = bounds(summary.data_epsilon)
     for epsilon, count in summary.coarser:

@@ -31,9 +31,9 @@ def fit_whitening(
         data: An array of any library; a ``numpy.memmap`` or other array on disk, which is read in
             slices; a Dask array, which is reduced on its scheduler; an iterable of such arrays; or
             the `Moments` of one group.
-        method: ``"zca"``, ``"pca"``, or another method of `whiten`. ``"zca-cor"`` and
-            ``"pca-cor"`` standardize each feature first, so that the other arguments act on the
-            correlation matrix.
+        method: ``"zca"``, ``"pca"``, or another method of `whiten`. ``"zca-cor"``,
+            ``"pca-cor"`` and ``"itn-cor"`` standardize each feature first, so that the other
+            arguments act on the correlation matrix.
         axis: The feature axis, or adjacent axes, such as ``(1, 2, 3)`` for whole images. Every
             position on the other axes is a sample.
         n_components: How many principal components to keep, or, between 0 and 1, what share of the
@@ -48,11 +48,12 @@ def fit_whitening(
             two samples.
 
     Weak directions:
-        Without ε or α, a direction comes out as zero if its variance is below ``max(d, 64) · 2⁻⁵²``
-        of the largest, or could be the rounding of the data or of their products. The data's
-        rounding is that of its dtype, and in a stream of several dtypes each counts by its share of
-        the samples. Float32 data of more than 256 features is multiplied in float32, so convert it
-        to float64 to resolve its weakest directions.
+        Without ε or α, a direction comes out as zero if its variance could be the rounding of
+        the data, of their products, or of the eigensolver, which is ``max(d, 64) · 2⁻⁵²`` of the
+        largest. Features of unlike scales are standardized for this, so that no unit hides a
+        feature. The data's rounding is that of its dtype, and in a stream of several dtypes each
+        counts by its share of the samples. Float32 data of more than 256 features is multiplied in
+        float32, so convert it to float64 to resolve its weakest directions.
 
     Limits:
         ``min(m, d) · d`` may be at most 2²⁸. Masked entries and sparse matrices are refused. No

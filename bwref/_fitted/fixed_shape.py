@@ -70,6 +70,9 @@ class Form:
         linear = solution.coloring if self.invert else solution.whitening
         if not self.max_rank:
             linear = linear.dense()
+        elif isinstance(linear, maps.Product):
+            allowed = "None for these data, whose scales differ too much for it. Or use 'zca-cor'"
+            raise refuse("max_rank", self.max_rank, allowed)
         elif not (isinstance(linear, maps.LowRank) and linear.basis.shape[1] <= self.max_rank):
             allowed = (
                 f"None for these {transform.count} samples, unless it covers them and they are "

@@ -1,4 +1,4 @@
-"""Linear maps of rows, held as one matrix or in a low-rank form."""
+"""Linear maps of rows, held as one matrix, as two, or in a symmetric low-rank form."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +25,28 @@ class Dense(NamedTuple):
         return int(self.matrix.shape[1])
 
 
+class Product(NamedTuple):
+    """``x ↦ x A Bᵀ``."""
+
+    first: Any  # A, (d, k)
+    second: Any  # B, (d, k)
+
+    def apply(self, xp: Namespace, rows: Array) -> Array:
+        return xp.multi_dot(rows, self.first, xp.matrix_transpose(self.second))
+
+    def dense(self) -> Dense:
+        if self.outputs**2 > MAX_ENTRIES:
+            raise ValueError(
+                f"The matrix for {self.outputs:,} features would have more than {MAX_ENTRIES:,} "
+                "entries. Use the transform in its low-rank form, with `apply` and `invert`."
+            )
+        return Dense(self.first @ self.second.T)
+
+    @property
+    def outputs(self) -> int:
+        return int(self.second.shape[0])
+
+
 class LowRank(NamedTuple):
     """``x ↦ x diag(before) (rest · I + V diag(excess) Vᵀ) diag(after)``, for orthonormal V."""
 
@@ -42,12 +64,7 @@ class LowRank(NamedTuple):
         return result
 
     def dense(self) -> Dense:
-        if self.outputs**2 > MAX_ENTRIES:
-            raise ValueError(
-                f"The matrix for {self.outputs:,} features would have more than {MAX_ENTRIES:,} "
-                "entries. Use the transform in its low-rank form, with `apply` and `invert`."
-            )
-        matrix = (self.basis * self.excess) @ self.basis.T
+        matrix = Product(self.basis * self.excess, self.basis).dense().matrix
         matrix[np.diag_indices(self.outputs)] += self.rest
         matrix *= self.before[:, None]
         matrix *= self.after
@@ -58,8 +75,9 @@ class LowRank(NamedTuple):
         return int(self.basis.shape[0])
 
 
-Map = Dense | LowRank
+Map = Dense | Product | LowRank
 
 
 def from_arrays(arrays: Sequence[Array]) -> Map:
-    return Dense(*arrays) if len(arrays) == 1 else LowRank(*arrays)
+    kinds: dict[int, type[Map]] = {1: Dense, 2: Product, 5: LowRank}
+    return kinds[len(arrays)](*arrays)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from bwref._arrays.checks import check_count, check_number, is_integer, refuse
-from bwref._matrices.methods import METHODS, canonical_name
+from bwref._matrices.methods import canonical_name
 
 LEDOIT_WOLF = "ledoit-wolf"
-_SPECTRAL = ("zca", "pca", "zca-cor", "pca-cor")
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,9 @@ class Options:
     shrinkage: float | str | None = None
 
     def __post_init__(self) -> None:
+        method = self.method.replace("_", "-") if isinstance(self.method, str) else self.method
         checked = {
-            "method": _method(self.method),
+            "method": canonical_name(method),
             "n_components": _components(self.n_components),
             "epsilon": check_number("epsilon", self.epsilon, "a finite number, 0 or more"),
             "ddof": check_count("ddof", self.ddof, 0),
@@ -32,9 +32,14 @@ class Options:
             object.__setattr__(self, name, value)
 
     @property
+    def base_method(self) -> str:
+        """The method that runs on the features, once any standardizing is done."""
+        return self.method.removesuffix("-cor")
+
+    @property
     def spectral(self) -> bool:
         """Whether the method scales principal components."""
-        return self.method in _SPECTRAL
+        return self.base_method in ("zca", "pca")
 
     @property
     def standardizes(self) -> bool:
@@ -43,7 +48,7 @@ class Options:
     @property
     def rotates(self) -> bool:
         """Whether the outputs are principal components, rather than one for each feature."""
-        return self.method.startswith("pca")
+        return self.base_method == "pca"
 
     @property
     def least_samples(self) -> int:
@@ -52,15 +57,6 @@ class Options:
     def check_features(self, features: int) -> None:
         if (self.n_components or 0) > features:
             raise refuse("n_components", self.n_components, f"at most n_features={features}")
-
-
-def _method(method: object) -> str:
-    name = method.lower().replace("_", "-") if isinstance(method, str) else ""
-    try:
-        return name if name in _SPECTRAL else canonical_name(name)
-    except ValueError:
-        names = ", ".join(map(repr, dict.fromkeys([*_SPECTRAL, *METHODS])))
-        raise refuse("method", method, f"one of {names}") from None
 
 
 def _components(value: Any) -> int | float | None:

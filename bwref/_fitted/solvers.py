@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from bwref._arrays.checks import MAX_ENTRIES, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.settings import Settings
+from bwref._fitted.components import principal_components
 from bwref._fitted.covariance import Problem, pose, solver_share
-from bwref._fitted.maps import Dense, LowRank, Map
+from bwref._fitted.maps import Dense, LowRank, Map, Product
 from bwref._fitted.options import Options
 from bwref._fitted.summary import Summary
-from bwref._matrices.methods.eigen import decompose, orient
+from bwref._matrices.methods.eigen import orient
 from bwref._matrices.solve import solve_stack
 
 
@@ -49,44 +50,42 @@ def _wanted(options: Options, values: NDArray[Any]) -> int | None:
 
 
 def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
-    xp, scale, features = namespace_of(problem.mean), problem.scale, len(problem.mean)
-    if problem.root is None:
-        values, basis = map(xp.to_numpy, decompose(xp, problem.covariance))
-    else:
-        basis, singular_values, _ = np.linalg.svd(problem.root.T, full_matrices=False)
-        values = singular_values**2
-    cutoff = solver_share(features) * values[0]
+    scale, features, ridged = problem.scale[:, None], len(problem.mean), problem.ridge > 0
+    components = principal_components(problem)
+    wanted, found = _wanted(options, components.variances), len(components.variances)
+    width = wanted or (min(count, features) if options.rotates else found)
+    values, floors, axes, scoring, loadings, plain = components.first(
+        width if options.rotates else min(width, found)
+    )
 
-    wanted = _wanted(options, values)
-    width = wanted or (min(count, features) if options.rotates else len(values))
-    values, basis = values[:width], basis[:, :width]
-
-    floors = np.maximum(cutoff, np.einsum("i,ij,ij->j", problem.noise, basis, basis))
     targets = (1 - problem.shrinkage) * values + problem.ridge
     # With a ridge the transform is to be invertible, so a doubtful direction is damped, not cut.
-    kept = (values > floors) | (problem.ridge > 0)
+    kept = (values > floors) | (ridged & axes.any(axis=0))
     deviations = np.where(kept, np.sqrt(np.maximum(targets, floors)), 0.0)
     gains = np.divide(1, deviations, out=np.zeros_like(values), where=kept)
     rank = int(kept.sum())
 
     whitening: Map
     coloring: Map
+    dense = problem.root is None and 2 * width >= features  # One product is then faster than two.
     if options.rotates:
-        basis, missing = xp.to_numpy(orient(xp, basis)), (0, width - len(values))
-        if missing[1]:
-            basis = np.pad(basis, ((0, 0), missing))
-            values, gains, deviations = (np.pad(v, missing) for v in (values, gains, deviations))
-        whitening = Dense(basis * gains / scale[:, None])
-        coloring = Dense((basis * deviations * scale[:, None]).T)
+        signs = np.sign(np.sum(axes * np.asarray(orient(namespace_of(axes), axes)), axis=0))
+        whitening = Dense(scoring * (signs * gains) / scale)
+        coloring = Dense((loadings * (signs * deviations) * scale).T)
     else:
         rest = 0.0
-        if problem.ridge > 0 and wanted in (None, features) and len(values) < features:
-            rest, rank = np.sqrt(max(problem.ridge, cutoff, problem.noise.mean())), features
-        rest_gain, ones = 1 / rest if rest else 0.0, np.ones(features)
-        basis = np.ascontiguousarray(basis)  # A slice would keep all the other columns alive.
-        whitening = LowRank(basis, gains - rest_gain, np.asarray(rest_gain), 1 / scale, ones)
-        coloring = LowRank(basis, deviations - rest, np.asarray(rest), ones, scale)
-        if problem.root is None and 2 * width >= features:  # One product is then faster than two.
+        if ridged and wanted in (None, features) and found < features:
+            # This gain meets all of each sample, and what the axes hold of it must cancel.
+            floor = max(solver_share(features) ** 2 * values[0], problem.noise.mean())
+            rest, rank = np.sqrt(max(problem.ridge, floor)), features
+        if rest or (plain[kept].all() and not dense):
+            rest_gain, ones = 1 / rest if rest else 0.0, np.ones(features)
+            whitening = LowRank(axes, gains - rest_gain, np.array(rest_gain), 1 / scale[:, 0], ones)
+            coloring = LowRank(axes, deviations - rest, np.array(rest), ones, scale[:, 0])
+        else:
+            whitening = Product(scoring * gains / scale, axes)
+            coloring = Product(axes, loadings * deviations * scale)
+        if dense:
             whitening, coloring = whitening.dense(), coloring.dense()
     return Solution(problem.mean, whitening, coloring, rank, values, problem.shrinkage)
 
@@ -94,14 +93,13 @@ def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
 def _by_matrix(problem: Problem, options: Options) -> Solution:
     """Any method of the table, on the features that vary."""
     sample = problem.covariance if problem.root is None else problem.root.T @ problem.root
-    xp, variances, features = namespace_of(sample), np.diagonal(sample).copy(), len(sample)
+    xp, variances, features = namespace_of(sample), problem.variances, len(sample)
     noise = problem.noise + solver_share(features) * variances
-    varies, basis = (variances > 0) | (problem.ridge > 0), None
+    varies, leading = (variances > 0) | (problem.ridge > 0), None
     if options.n_components not in (None, features):
-        values, basis = map(xp.to_numpy, decompose(xp, sample))
-        basis = basis[:, : _wanted(options, values)]
-        sample = (basis * values[: basis.shape[1]]) @ basis.T
-        noise = noise + solver_share(features) * values[0]
+        components = principal_components(problem)
+        leading = components.first(_wanted(options, components.variances) or features)
+        sample = (leading.loadings * leading.variances) @ leading.loadings.T
         varies &= (np.diagonal(sample) > noise) | (problem.ridge > 0)
     covariance = (1 - problem.shrinkage) * sample
     if problem.ridge > 0:
@@ -110,18 +108,19 @@ def _by_matrix(problem: Problem, options: Options) -> Solution:
     block, rank = np.ix_(varies, varies), int(varies.sum())
     whitening, coloring = np.zeros((2, features, features))
     if rank:
-        covariance, noise = covariance[block], noise[varies]
-        if options.method == "cholesky" and not _is_definite(covariance - np.diag(noise / 2)):
+        covariance, noise, method = covariance[block], noise[varies], options.base_method
+        if method == "cholesky" and not _is_definite(covariance - np.diag(noise / 2)):
             matrix = _skip_dependent(covariance, noise)
             inverse, rank = covariance @ matrix.T, int(np.count_nonzero(np.diagonal(matrix)))
         else:
-            matrix = xp.to_numpy(solve_stack(xp, Settings(method=options.method), covariance))
+            matrix = xp.to_numpy(solve_stack(xp, Settings(method=method), covariance))
             inverse = np.linalg.inv(matrix)
         whitening[block], coloring[block] = matrix.T, inverse.T
-    if basis is not None:
-        whitening, coloring = basis @ (basis.T @ whitening), (coloring @ basis) @ basis.T
-        rank = min(rank, basis.shape[1])
-    maps = Dense(whitening), Dense(coloring)
+    if leading is not None:
+        whitening = leading.scoring @ (leading.loadings.T @ whitening)
+        coloring = (coloring @ leading.scoring) @ leading.loadings.T
+        rank = min(rank, int(leading.axes.any(axis=0).sum()))
+    maps = Dense(whitening / problem.scale[:, None]), Dense(coloring * problem.scale)
     return Solution(problem.mean, *maps, rank, variances, problem.shrinkage)
 
 

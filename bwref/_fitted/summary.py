@@ -148,8 +148,9 @@ class Summary:
             if self.order != "none":
                 tails = Tails.measure(xp, rows - pivot - offset, self.order == "per-feature")
         covariance = xp.to_numpy(product).astype(np.float64, copy=False)
-        largest = np.diagonal(covariance[0]).max()
-        if not (widen or _UNDERFLOW < largest < np.inf):
+        largest = (variances := np.diagonal(covariance[0])).max()
+        smallest = variances.min(where=variances > 0, initial=largest)
+        if not (widen or _UNDERFLOW < smallest <= largest < np.inf):
             return self._measured(rows, widen=True)
         if not (np.isfinite(largest) and (tails is None or np.isfinite(tails.fourth).all())):
             raise OverflowError("The samples are so large that their moments overflow")

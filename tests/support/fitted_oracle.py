@@ -8,7 +8,7 @@ from tests.support import oracle
 
 SPECTRAL = ("zca", "pca", "zca-cor", "pca-cor")
 EXACT = (*SPECTRAL, "cholesky")
-METHODS = (*EXACT, "bn", "itn")
+METHODS = (*EXACT, "bn", "itn", "itn-cor")
 
 
 def matrix(x, method, *, epsilon=0.0, ddof=0, shrinkage=None):
@@ -31,6 +31,26 @@ def projector(x, count):
     """Onto the first ``count`` principal components."""
     rows = scipy.linalg.svd(x - x.mean(0), full_matrices=False)[2][:count]
     return rows.T @ rows
+
+
+def principal(x):
+    """The principal deviations and axes, by Jacobi's method, which is exact at any scales."""
+    centered = (x := np.asarray(x, np.float64)) - x.mean(0)
+    values, _, axes, (scale, divisor, *_), _, failed = scipy.linalg.lapack.dgejsv(centered, joba=0)
+    assert not failed
+    return values * (scale / divisor / np.sqrt(len(x))), axes
+
+
+def power(x, exponent):
+    """The covariance of ``x`` to this power."""
+    deviations, axes = principal(x)
+    return axes * deviations ** (2 * exponent) @ axes.T
+
+
+def units(rng, features):
+    """A scale for each feature, from 1 to 1e8 times a common one, with both ends taken."""
+    exponents = rng.permutation([0, 8, *rng.choice([0, 8, *rng.uniform(0, 8, 4)], features - 2)])
+    return 10 ** (exponents - rng.uniform(0, 8))
 
 
 def skewed(rng, rows, features):

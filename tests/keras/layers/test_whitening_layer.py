@@ -133,6 +133,25 @@ def test_the_low_rank_form_is_kept(rng):
         adapted(wide)
 
 
+@pytest.mark.parametrize(("rows", "max_rank"), [(50, None), (4, 4)])
+def test_features_in_any_units(x, rows, max_rank):
+    scales = np.float32([1e8, 1, 10, 1, 1e3, 1])
+    x = x[:rows] * scales
+    layer = adapted(x, max_rank=max_rank)
+    y = to_numpy(layer(x))
+    values = np.linalg.eigvalsh(np.cov(y.T, ddof=0))[::-1]
+    assert_close(values, np.arange(6) < rows - 1, 1e-5)
+    assert_close(to_numpy(adapted(x, max_rank=max_rank, invert=True)(y)) / scales, x / scales, 1e-5)
+
+
+def test_max_rank_refuses_what_its_form_would_get_wrong(x):
+    x = x[:4, [0, 0, 1, 2, 3, 4]] * np.float32([1e8, 3e7, 1, 1, 1, 1])
+    with pytest.raises(ValueError, match="scales differ too much"):
+        adapted(x, max_rank=4)
+    y = to_numpy(adapted(x)(x))
+    assert_close(y @ y.T / 4, np.eye(4) - 1 / 4, 1e-5)
+
+
 def test_precision(x):
     far = x + np.float32(1000)
     y = adapted(far, dtype="mixed_float16")(far)
