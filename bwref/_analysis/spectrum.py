@@ -1,5 +1,6 @@
 """How well conditioned a batch is: the eigenvalues of its covariance."""
 
+import math
 from typing import Any
 
 from bwref._arrays.checks import MAX_ENTRIES, check_axis, refuse
@@ -16,7 +17,7 @@ def spectrum(x: Any, *, axis: int = -1) -> Any:
 
     That of a whitened output shows how much whitening its groups or its iterations left undone.
     An eigenvalue that rounding alone could explain is returned as 0, so the positive ones count
-    the rank.
+    the rank, whatever the features' units.
 
     Args:
         x: An array of rank 2 or more, with d features along ``axis``.
@@ -55,13 +56,26 @@ def condition_number(x: Any, *, axis: int = -1) -> float:
 def eigenvalues(
     xp: FullNamespace, covariance: Array, data_epsilon: float, mean: Any = 0.0
 ) -> Array:
-    """Descending eigenvalues, with zeros for those within the data's or the solver's rounding."""
-    values = -xp.eigvalsh(-covariance)
+    """Descending eigenvalues, with zeros for those within the data's or the solver's rounding.
+
+    That is judged on the correlation matrix, so that no feature's unit hides another.
+    """
+    variances = xp.diagonal(covariance)
+    # Half precision cannot afford a margin. Float64 allows for the arithmetic that made the data.
+    spacing = data_epsilon / 2 if data_epsilon > _FLOAT32 else max(data_epsilon, 64 * 2.0**-52)
+    noise = data_epsilon**2 * variances + (spacing * mean) ** 2
+    deviations = xp.sqrt(xp.where(variances > noise, variances, 0.0))
+    gains = 1 / xp.where(deviations > 0, deviations, math.inf)
+    values, vectors = xp.eigh(covariance * gains * gains[:, None])
     share = max(4 * min(data_epsilon, _FLOAT32) ** 2, values.shape[-1] * xp.epsilon(values))
-    resolved = values > share * values[..., :1]
-    if data_epsilon > _FLOAT32:
-        # Half precision is coarse enough to count each feature's own rounding. What is left without
-        # it has as many positive eigenvalues as there are directions above it.
-        noise = data_epsilon**2 * (xp.diagonal(covariance) + mean * mean / 4)
-        resolved = resolved & (xp.eigvalsh(xp.diagonal_matrix(noise) - covariance) < 0)
-    return xp.where(resolved, values, 0.0)
+    floors = xp.sum((noise * gains * gains)[:, None] * vectors * vectors, axis=0)
+    resolved = (values > floors) & (values > share * values[-1])
+
+    # The covariance is root rootᵀ. With the large rows first, and made triangular, it loses no
+    # digits of its small singular values.
+    root = deviations[:, None] * vectors * xp.sqrt(xp.where(resolved, values, 0.0))
+    standard: Any = xp  # `argsort` and `qr` are needed nowhere else.
+    root = xp.take(root, standard.argsort(-deviations), axis=0)
+    singular_values = xp.linalg.svdvals(standard.linalg.qr(xp.matrix_transpose(root))[1])
+    rank = xp.sum(xp.cast(resolved, xp.indices(0).dtype))
+    return xp.where(xp.counting(values.shape[0]) < rank, singular_values**2, 0.0)

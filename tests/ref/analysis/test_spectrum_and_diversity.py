@@ -2,11 +2,13 @@
 
 import tracemalloc
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import bwref
 from tests.support import oracle
+from tests.support.fitted_oracle import principal, units
 from tests.support.oracle import assert_close
 
 
@@ -23,6 +25,17 @@ def test_spectrum_counts_the_rank(rng, dtype):
     assert np.count_nonzero(bwref.spectrum(x)) == 3
     assert bwref.spectrum(x).dtype == dtype
     assert bwref.condition_number(x) == bwref.condition_number(np.ones((5, 2))) == np.inf
+
+
+@pytest.mark.parametrize("convert", [np.float64, np.float32, jnp.asarray])
+def test_spectrum_in_any_units(rng, convert):
+    for _ in range(5):
+        x = oracle.correlated(rng, (200, 30)) * units(rng, 30)
+        expected = principal(convert(x))[0] ** 2
+        np.testing.assert_allclose(bwref.spectrum(convert(x)), expected, 1e-4)
+        assert bwref.condition_number(convert(x)) == pytest.approx(expected[0] / expected[-1], 1e-4)
+        x[:, 0], x[:, 1] = 3 * x[:, 2], 1e9 + 64 * (np.arange(200) % 2) * 2.0**-29
+        assert np.count_nonzero(bwref.spectrum(convert(x))) == 28
 
 
 def test_spectrum_refuses_nan_and_too_many_features():

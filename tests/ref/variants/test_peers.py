@@ -1,5 +1,7 @@
 """Against the numbers of the peers' own code, in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -22,10 +24,8 @@ def made(kind, **arguments):
 
 
 def switchable(*more):
-    statistics = ["batch", "instance", *more]
-    return made(
-        SwitchableWhitening, momentum=0.01, group_size=4, statistics=statistics, initial_variance=0
-    )
+    settings = {"method": "itn", "momentum": 0.01, "group_size": 4, "initial_variance": 0}
+    return made(SwitchableWhitening, statistics=["batch", "instance", *more], **settings)
 
 
 def check(case, function, names, dy=None, **others):
@@ -45,8 +45,14 @@ def test_group_whitening():
 
 
 def test_instance_whitening():
-    check("iw", made(InstanceWhitening, affine=False, group_size=4), "img", PEERS["img_dy"])
-    check("iw", lambda x: bwref.instance_whiten(x, axis=1, group_size=4), "img", PEERS["img_dy"])
+    check(
+        "iw",
+        made(InstanceWhitening, affine=False, group_size=4, method="itn"),
+        "img",
+        PEERS["img_dy"],
+    )
+    function = partial(bwref.instance_whiten, method="itn", axis=1, group_size=4)
+    check("iw", function, "img", PEERS["img_dy"])
 
 
 def test_switchable_whitening():
