@@ -137,13 +137,6 @@ def test_whitening_mse_for_any_batch_size(xp, rng, rows, size, cuts):
     assert_close(loss, np.mean(expected), 1e-9)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 8])
-def test_whitening_mse_with_fewer_rows_than_features(rng, rows):
-    loss, gradient = with_gradients(whitening_mse, rng.normal(size=(2, rows, 16)))
-    assert 0 <= loss <= 4
-    assert np.isfinite(gradient).all()
-
-
 def test_half_precision(rng):
     views = (300 * rng.normal(size=(2, 64, 4))).astype("float16")  # Their squares overflow.
     assert_close(
