@@ -12,7 +12,7 @@ from bwref._passes.portable.samples import Samples
 from tests.benchmarks.contenders import HELD_OUT, IMAGES, OTHERS, Case, engine
 from tests.benchmarks.timing import duration, geometric_mean, medians, table
 
-METHODS = ("itn", "zca", "cholesky", "pca", "bn")
+METHODS = ("itn-cor", "itn", "zca", "cholesky", "pca", "bn")
 BASELINES = ("itn", "zca", "cholesky")
 _SQUARE = 1024
 """The side of the product that measures the machine's matrix rate."""

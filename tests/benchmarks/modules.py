@@ -5,7 +5,7 @@ import numpy as np
 from tests.benchmarks.contenders import IMAGES, engine
 from tests.benchmarks.timing import geometric_mean, medians, table
 
-METHODS = ("itn", "zca", "cholesky")
+METHODS = ("itn-cor", "itn", "zca", "cholesky")
 
 
 def _images(case, seed):

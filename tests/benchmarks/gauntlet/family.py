@@ -20,7 +20,7 @@ NORMS = {
     "batch normalization": partial(layers.BatchNormalization, momentum=0.9),
     "group normalization": partial(layers.GroupNormalization, 8, epsilon=1e-5),
     "group whitening": partial(GroupWhitening, 8),
-    "switchable whitening": SwitchableWhitening,
+    "switchable whitening": partial(SwitchableWhitening, method="itn"),
 }
 RATES = {4: (0.003, 0.01, 0.03, 0.1), 64: (0.03, 0.1, 0.3, 1.0)}
 EXAMPLES, EPOCHS, SEEDS = 6144, 2, 3

@@ -51,7 +51,7 @@ def run(study, name, source, epochs=None):
     norms = [x.name for x in model.layers if isinstance(x, keras.layers.BatchNormalization)]
 
     def arguments(layers=None, **others):
-        return {"layers": layers and [norms[index] for index in layers], **others}
+        return {"layers": layers and [norms[index] for index in layers], "method": "itn", **others}
 
     return bwkeras.compare(
         model,
