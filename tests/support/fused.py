@@ -70,23 +70,23 @@ def whitener(convert, method, iterations=5):
     return whiten
 
 
-def check_small_matrices(convert, features, size, iterations):
+def check_small_matrices(convert, method, features, size, iterations):
     """ItN, whose small matrices run as recorded programs, and the running average."""
     rng, settings = np.random.default_rng(0), {"group_size": size, "iterations": iterations}
     x = oracle.correlated(rng, (150, features)).astype("float32")
     dy = rng.normal(size=x.shape).astype("float32")
-    y, pullback = bwref.whiten_vjp(convert(x), "itn", **settings)
-    assert_close(y, oracle.whiten(x, "itn", **settings), 1e-4)
+    y, pullback = bwref.whiten_vjp(convert(x), method, **settings)
+    assert_close(y, oracle.whiten(x, method, **settings), 1e-4)
     oracle.assert_gradient(
-        pullback(convert(dy)), oracle.loss_near(x, dy, "itn", **settings), x, 1e-4
+        pullback(convert(dy)), oracle.loss_near(x, dy, method, **settings), x, 1e-4
     )
 
-    estimator = bwref.RunningEstimator("itn", estimate="whitening", momentum=0.25, **settings)
+    estimator = bwref.RunningEstimator(method, estimate="whitening", momentum=0.25, **settings)
     mean, matrix = map(np.asarray, estimator.update(estimator.init(convert(x)), convert(x)))
     assert_close(mean, 0.75 * x.mean(0, dtype=float), 1e-5)
     blocks = oracle.blocks(oracle.covariance_of(x) + 1e-3 * np.eye(features), size)
     for stored, block in zip(matrix, blocks, strict=True):
         expected, width = np.eye(len(stored)), len(block)
         expected[:width, :width] *= 0.25
-        expected[:width, :width] += 0.75 * oracle.whitening_matrix(block, "itn", iterations)
+        expected[:width, :width] += 0.75 * oracle.whitening_matrix(block, method, iterations)
         assert_close(stored, expected, 1e-4)

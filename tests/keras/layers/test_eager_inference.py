@@ -57,7 +57,7 @@ def test_g_follows(change, x, tmp_path):
         case "settings":
             layer.iterations = 1
     mean, (covariance,) = statistics(layer)
-    expected = (x - mean) @ oracle.whitening_matrix(covariance, "itn", layer.iterations).T
+    expected = (x - mean) @ oracle.whitening_matrix(covariance, "itn-cor", layer.iterations).T
     assert_close(to_numpy(model(x)), expected, 1e-4)
     assert np.abs(expected - before).max() > 0.1
 

@@ -44,7 +44,9 @@ def test_the_output_can_be_changed_in_place(rng):
     x = oracle.correlated(rng, (20, 2, 3))
     tensor = torch.tensor(x, dtype=torch.float32, requires_grad=True)
     BatchWhitening()(tensor, training=True).tanh_().sum().backward()
-    oracle.assert_gradient(tensor.grad, lambda x: np.tanh(oracle.whiten(x, "itn")).sum(), x, 1e-4)
+    oracle.assert_gradient(
+        tensor.grad, lambda x: np.tanh(oracle.whiten(x, "itn-cor")).sum(), x, 1e-4
+    )
 
 
 class Transfers(TorchDispatchMode):

@@ -265,12 +265,12 @@ def test_a_norm_that_always_trains_keeps_its_predictions(rng):
     h = layers.Dense(6)(BatchNormalization()(inputs))
     model = scramble(keras.Model(inputs, BatchNormalization(name="always")(h, training=True)), rng)
     x = data_for(model, rng)
-    last = "itn" if inference_overrides_a_calls_flag() else "bn"
+    last = "itn-cor" if inference_overrides_a_calls_flag() else "bn"
     warns = pytest.warns(UserWarning, match="`training=True` reaches 'always' .* method='bn'")
     with warns if last == "bn" else contextlib.nullcontext():
         new = convert(model, data=x, epsilon=0.5, **KEEP)
     methods = [layer.method for layer in new.layers if isinstance(layer, BatchWhitening)]
-    assert methods == ["itn", last]
+    assert methods == ["itn-cor", last]
     assert_close(predict(new, 2 * x), predict(model, 2 * x), 1e-4)
 
 

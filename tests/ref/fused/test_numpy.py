@@ -24,9 +24,10 @@ def test_any_shape_stride_and_alignment(case, place):
     fused.check_contract(place, case)
 
 
+@pytest.mark.parametrize("method", ["itn", "itn-cor"])
 @given(features=st.integers(2, 100), size=st.integers(2, 70), iterations=st.integers(1, 6))
-def test_small_matrices(features, size, iterations):
-    fused.check_small_matrices(np.asarray, features, size, iterations)
+def test_small_matrices(method, features, size, iterations):
+    fused.check_small_matrices(np.asarray, method, features, size, iterations)
 
 
 @pytest.mark.parametrize("check", hard_inputs.CHECKS)

@@ -51,7 +51,7 @@ def test_any_shape_stride_and_alignment(case, place):
 
 @pytest.mark.parametrize(("features", "size"), [(64, 64), (25, 10), (40, 32)])
 def test_small_matrices(features, size):
-    fused.check_small_matrices(convert, features, size, 5)
+    fused.check_small_matrices(convert, "itn-cor", features, size, 5)
 
 
 # Groups of one feature are left to the portable passes.
@@ -78,16 +78,15 @@ def test_the_module(rng, dtype):
     x, dy, y, dx, inferred = (
         np.asarray(each.detach().double()) for each in (x, dy, y, dx, inferred)
     )
+    settings = {"axis": 1, "group_size": 8, "epsilon": 1e-5}
     expected, rounding = (
-        oracle.whiten(x, "itn", axis=1, group_size=8),
+        oracle.whiten(x, "itn-cor", **settings),
         max(1e-4, 2 * torch.finfo(dtype).eps),
     )
     for output in (y, inferred):
         assert_close(output, expected, rounding)
     assert_close(d_weight, np.sum(dy * expected, axis=(0, 2, 3)), rounding)
-    oracle.assert_gradient(
-        dx, oracle.loss_near(x, dy, "itn", axis=1, group_size=8), x, 4 * rounding
-    )
+    oracle.assert_gradient(dx, oracle.loss_near(x, dy, "itn-cor", **settings), x, 4 * rounding)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
