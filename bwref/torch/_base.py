@@ -120,7 +120,8 @@ def fill_with_identity(matrices: Tensor, diagonal: float = 1) -> None:
 _NO_VARIANCES = (
     "{} has no `running_var`: a tool that takes it for a plain batch norm would drop the "
     "whitening. In place of `convert_sync_batchnorm`, build it with `synchronized=True`, or call "
-    "that before `bwref.torch.convert`. To merge it into a layer, use `bwref.torch.freeze`."
+    "that before `bwref.torch.convert`. To merge it into a layer, use `bwref.torch.freeze`, and "
+    "to measure its statistics anew, `bwref.torch.recalibrate`."
 )
 # Outside the modules, so that no copy or pickle holds them.
 _WIDE_VALUES: WeakKeyDictionary[nn.Module, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()

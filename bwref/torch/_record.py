@@ -31,6 +31,8 @@ def follow(module: Any, state: dict[str, Any], prefix: str, version: int | None)
     own, record = _learned(module), module.get_buffer(name(module.method))
     complete = set(own) <= set(given) and "running_var" not in given  # which is a batch norm's
     has_statistics = "running_mean" in own
+    if has_statistics or all(x.is_meta for x in own.values()):
+        check_assigned(module, record)  # Version 4 of transformers loads through here.
     records = [key for key in given if key.startswith(_START) and "." not in key]
     # Many loaders fill in what a file lacks from the module's own state. Then all that the module
     # has learned is replaced, and the record is not, so it says nothing about the file.
@@ -56,9 +58,11 @@ def follow(module: Any, state: dict[str, Any], prefix: str, version: int | None)
             f"only the parameters of a newer module, build this with `method={module.method!r}`.",
             stacklevel=2,
         )
+    # The module's own tensor serves, but for where `assign=True` would leave it behind.
+    record = torch.zeros(()) if record.is_meta else record.zero_()
     device = next((given[key] for key in own if key in given), record).device
     state.pop(prefix + name(module.method), None)
-    state[prefix + name(method)] = torch.zeros((), device=device)
+    state[prefix + name(method)] = record.to(device)
     return method
 
 

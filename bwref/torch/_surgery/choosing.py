@@ -67,7 +67,7 @@ def _named(module: nn.Module, found: Mapping[str, Any], name: Any) -> Any:
 def _unharmed(module: nn.Module, found: dict[str, Any], keeps_predictions: bool) -> dict[str, Any]:
     after_dropout = _after_dropout(module)
     harmed = {
-        "they are frozen, and whitening would change features that cannot adapt": [
+        "they are frozen or in `eval()`, and whitening would change features that cannot adapt": [
             path for path in found if not keeps_predictions and _is_frozen(module, path)
         ],
         "they come straight after dropout, whose noise whitening would expect at inference too": [
