@@ -20,10 +20,11 @@ from bwref._analysis.variance_shift import (
     variance_shift,
 )
 from bwref._batch import settings as _settings
+from bwref._batch.estimator import RunningEstimator
 from bwref._batch.functions import moments, whiten, whiten_vjp, whitening_matrix
 from bwref._batch.kernels import Kernels, kernels
 from bwref._batch.recovery import color, scale_shift
-from bwref._batch.running import RunningEstimator, RunningState
+from bwref._batch.running import RunningState
 from bwref._fitted import WhiteningTransform, fit_whitening
 from bwref._matrices.moments import Moments
 from bwref._variants.functions import group_whiten, instance_whiten

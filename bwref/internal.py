@@ -21,9 +21,10 @@ from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD, method_after_loading
 from bwref._batch.recovery import check_coloring, matching_recovery
 from bwref._batch.remembered import RememberedWhitening
-from bwref._batch.running import estimated_whitening, state_of
+from bwref._batch.running import MovingAverage, estimated_whitening, state_of
 from bwref._batch.settings import (
     Settings,
+    checked_once,
     few_samples_for_layer,
     few_samples_message,
     static_samples,
@@ -47,6 +48,7 @@ __all__ = [
     "Form",
     "Groups",
     "Layout",
+    "MovingAverage",
     "Namespace",
     "Options",
     "RememberedWhitening",
@@ -61,6 +63,7 @@ __all__ = [
     "check_coloring",
     "check_count",
     "check_number",
+    "checked_once",
     "disturbance",
     "eigenvalues",
     "estimated_whitening",

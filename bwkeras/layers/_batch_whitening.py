@@ -16,15 +16,14 @@ from bwkeras.layers._method import LayerWithMethod
 from bwkeras.layers._stamps import Stamp
 from bwref import RunningState
 from bwref.internal import (
-    Array,
     Groups,
-    Namespace,
     RememberedWhitening,
     Replicas,
     Settings,
     check_axis,
     check_choice,
     check_coloring,
+    checked_once,
     estimated_whitening,
     few_samples_message,
     refuse,
@@ -174,7 +173,7 @@ class BatchWhitening(LayerWithMethod):
     @property
     def _settings(self) -> Settings:
         # Read afresh, so that setting `layer.momentum` works as it does on BatchNormalization.
-        return Settings(**{name: getattr(self, name) for name in _SETTINGS})
+        return checked_once(**{name: getattr(self, name) for name in _SETTINGS})
 
     @property
     def _colors(self) -> bool:
@@ -257,7 +256,7 @@ class BatchWhitening(LayerWithMethod):
             replicas = backend.replicas(xp, settings.synchronized)
             if not self._warned:
                 self._warn_if_few_samples(settings, x, replicas)
-            y, state = self._train(xp, settings, x, gamma, beta, state, mask, replicas)
+            y, state = step.train(xp, settings, x, gamma, beta, state, mask, replicas)
             self.moving_mean.assign(state.mean)
             self._moving_matrix.assign(state.matrix)
         else:
@@ -266,7 +265,9 @@ class BatchWhitening(LayerWithMethod):
                 whitening = xp.array_like(_exporting.untraced(self._whitening_in_numpy), x)
             else:
                 # Recognizing the statistics waits for the device, which a training step must not.
-                whitening = self._whitening(xp, state, afresh=bool(training) and xp.accelerated)
+                waits = bool(training) and xp.accelerated
+                derive = estimated_whitening if waits else self._remembered
+                whitening = derive(xp, settings, state)
             y = step.infer(xp, settings, x, gamma, beta, state, mask, whitening)
         return backend.tensor(y, self.compute_dtype)
 
@@ -298,18 +299,10 @@ class BatchWhitening(LayerWithMethod):
     def _state(self) -> RunningState:
         return RunningState(self._read(self.moving_mean), self._read(self._moving_matrix))
 
-    # The experiments' layer, which tracks both estimates, overrides these two.
-
-    def _train(self, *arguments: Any) -> tuple[Array, RunningState]:
-        return step.train(*arguments)
-
-    def _whitening(self, xp: Namespace, state: RunningState, *, afresh: bool = True) -> Array:
-        return (estimated_whitening if afresh else self._remembered)(xp, self._settings, state)
-
     def _whitening_in_numpy(self) -> NDArray[Any]:
         """The G that inference goes by, as this backend computes it."""
         state = self._state()
-        whitening = self._whitening(backend.namespace(state.matrix), state)
+        whitening = estimated_whitening(backend.namespace(state.matrix), self._settings, state)
         return np.asarray(keras.ops.convert_to_numpy(whitening))
 
     def save_own_variables(self, store: Any) -> None:

@@ -10,7 +10,16 @@ import keras
 from bwkeras._backends import backend, statistics_dtype
 from bwkeras.layers import _exporting, _masks, _recovery
 from bwkeras.layers._method import LayerWithMethod
-from bwref.internal import Namespace, Settings, check_axis, check_count, group, instance, refuse
+from bwref.internal import (
+    Namespace,
+    Settings,
+    check_axis,
+    check_count,
+    checked_once,
+    group,
+    instance,
+    refuse,
+)
 
 
 class PerExampleWhitening(LayerWithMethod):
@@ -35,7 +44,7 @@ class PerExampleWhitening(LayerWithMethod):
 
     @property
     def _settings(self) -> Settings:
-        return Settings(**{name: getattr(self, name) for name in self._setting_names})
+        return checked_once(**{name: getattr(self, name) for name in self._setting_names})
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         features = check_axis(self.axis, input_shape)

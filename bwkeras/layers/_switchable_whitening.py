@@ -9,7 +9,7 @@ import numpy as np
 from bwkeras._backends import backend, statistics_dtype
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref import RunningState
-from bwref.internal import check_number, few_samples_for_layer, step, switchable
+from bwref.internal import MovingAverage, check_number, few_samples_for_layer, switchable
 
 
 @keras.saving.register_keras_serializable(package="bwkeras")
@@ -95,7 +95,7 @@ class SwitchableWhitening(PerExampleWhitening):
             xp, settings, self.statistics, x, parameters, None if trains else state, mask, replicas
         )
         if batch is not None:
-            state = step.learn(xp, settings, state, batch, replicas)
+            state = MovingAverage(xp, settings).update(state, batch, replicas)
             self.moving_mean.assign(state.mean)
             self.moving_covariance.assign(state.matrix)
         return backend.tensor(y, self.compute_dtype)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from bwref._arrays.checks import check_axis, check_count, refuse
 from bwref._arrays.inputs import as_array, read, require_finite
 from bwref._arrays.namespaces import Array, FullNamespace, namespace_of
-from bwref._batch.algorithm import Algorithm
+from bwref._batch.plan import plan_for
 from bwref._batch.settings import Settings
 
 Normalizer = str | Callable[[Any], Any]
@@ -192,11 +192,11 @@ def _vectors(xp: FullNamespace, batch: Array, axis: int, rows: NDArray[np.intp])
 def _by_method(settings: Settings) -> Callable[[Array, NDArray[np.intp]], Array]:
     def normalize(batch: Array, rows: NDArray[np.intp]) -> Array:
         xp, batch, _ = read("data", batch)
-        algorithm = Algorithm(xp, settings, batch)
-        _, statistics = algorithm.prepare(batch)
+        plan = plan_for(xp, settings, batch)
+        _, statistics = plan.prepare(batch)
         # Only the probes' outputs are needed, which saves the largest product.
         centered = _vectors(xp, xp.stop_gradient(batch), settings.axis, rows) - statistics.mean
-        return algorithm.groups.apply(xp, statistics.whitening, centered)
+        return plan.groups.apply(xp, statistics.whitening, centered)
 
     return normalize
 

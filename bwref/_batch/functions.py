@@ -5,7 +5,7 @@ from typing import Any
 
 from bwref._arrays.inputs import read
 from bwref._batch import step
-from bwref._batch.algorithm import Algorithm, Saved
+from bwref._batch.plan import Saved, plan_for
 from bwref._batch.settings import Settings, warn_if_few_samples
 from bwref._matrices.moments import Moments
 from bwref._matrices.ridge import is_not_covariance
@@ -53,7 +53,7 @@ def whiten(
         method=method, axis=axis, group_size=group_size, epsilon=epsilon, iterations=iterations
     )
     warn_if_few_samples(settings, given.array.shape)
-    return given.result(step.whiten_batch(given.xp, settings, given.array, None, None)[0])
+    return given.result(step.whiten_batch(given.xp, settings, given.array)[0])
 
 
 def whiten_vjp(
@@ -85,15 +85,15 @@ def whiten_vjp(
     settings = Settings(
         method=method, axis=axis, group_size=group_size, epsilon=epsilon, iterations=iterations
     )
-    algorithm = Algorithm(given.xp, settings, given.array)
+    plan = plan_for(given.xp, settings, given.array)
     warn_if_few_samples(settings, given.array.shape)
 
     def forward(x: Any) -> tuple[Any, Saved]:
-        saved, _ = algorithm.prepare(x)
-        return algorithm.output(saved), saved
+        saved, _ = plan.prepare(x)
+        return plan.output(saved), saved
 
     def backward(dy: Any, saved: Saved) -> tuple[Any, None]:
-        return algorithm.backward(dy, saved)[0], None
+        return plan.backward(dy, saved)[0], None
 
     # The passes may keep the batch itself, which the caller is free to overwrite.
     y, saved = given.xp.run_step(forward, given.array + 0)

@@ -8,7 +8,7 @@ from bwref._arrays.inputs import as_array
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.settings import Settings
-from bwref._passes import explain
+from bwref._passes import choose
 
 
 class Kernels(NamedTuple):
@@ -47,4 +47,6 @@ def kernels(x: Any = None, *, axis: int = -1, group_size: int | None = 64) -> Ke
     """
     x = np.broadcast_to(np.float32(0), (64, 32, 32, 64)) if x is None else as_array("x", x)
     groups = Settings(method=DEFAULT_METHOD, axis=axis, group_size=group_size).groups(x.shape)
-    return Kernels(*explain(namespace_of(x), x, groups))
+    xp = namespace_of(x)
+    choice = choose(xp, x, x.dtype, groups.size, watched=xp.watcher(x) == "tracer")
+    return Kernels(choice.name, choice.reason)

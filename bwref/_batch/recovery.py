@@ -43,7 +43,7 @@ def _recover(x: Any, name: str, weight: Any, rank: int, beta: Any, axis: int) ->
     bias = None if beta is None else given.companion("beta", beta, (features,))
     groups = Groups(features, 1)
     blocks = blocks_of(groups, weight)
-    passes = select(xp, given.array, axis, groups, blocks)
+    passes = select(xp, given.array, axis, groups, blocks, weight, bias)
     held = passes.hold(given.array, None, None)
     return given.result(passes.apply(held, xp.reshape(weight, blocks.shape), bias))
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from bwref._arrays.checks import (
@@ -65,6 +66,10 @@ class Settings:
             allowed = f"at most {largest} for {features} features, so that their matrices fit"
             raise refuse("group_size", self.group_size, f"{allowed} in {MAX_ENTRIES:,} entries")
         return Groups(features, size)
+
+
+checked_once = lru_cache(256, typed=True)(Settings)
+"""`Settings` for a layer, which reads its attributes anew in each step since users may set them."""
 
 
 def static_samples(

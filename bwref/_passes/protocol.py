@@ -12,12 +12,8 @@ It stands for the centred batch xc, and only the implementation that made it may
 """
 
 
-class Uncovered(Exception):
-    """Why an implementation leaves an input to the portable passes."""
-
-
-class Unavailable(Exception):
-    """Why an implementation cannot run on this machine."""
+class Unavailable(str):
+    """Why an implementation cannot run on this machine at all, whatever the input."""
 
 
 class Sums(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 from bwref._arrays.checks import refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
-from bwref._batch.algorithm import gradient_offset
+from bwref._batch.between import gradient_offset
 from bwref._matrices.moments import SplitMoments, divisor
 from bwref._passes import for_examples
 

@@ -12,8 +12,8 @@ from typing import Any
 from bwref._arrays.checks import check_axis, check_count, refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
+from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.settings import Settings, static_samples, too_few_samples
-from bwref._batch.step import check_mask, check_variables
 from bwref._matrices.methods import METHODS
 from bwref._variants import instance
 from bwref._variants.examples import Planes

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from bwref._arrays.namespaces import Array, Namespace
+from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.recovery import combine
 from bwref._batch.settings import Settings, static_samples, too_few_samples
-from bwref._batch.step import check_mask, check_variables
 from bwref._matrices.solve import solve_with_gradient
 from bwref._variants.examples import Examples, Planes
 

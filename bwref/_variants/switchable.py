@@ -10,10 +10,9 @@ from bwref._arrays.checks import refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
-from bwref._batch import step
-from bwref._batch.algorithm import Statistics
+from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.recovery import combine
-from bwref._batch.running import RunningState
+from bwref._batch.running import RunningState, Statistics
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import Moments, SplitMoments, across_replicas, divisor
 from bwref._matrices.solve import solve_with_gradient
@@ -51,11 +50,11 @@ def whiten(
 ) -> tuple[Array, Statistics | None]:
     """The output, by a running ``state`` or else by the batch, whose statistics then come too.
 
-    Those are for `step.learn`. Their covariance has no ridge.
+    Those are for a `MovingAverage`. Their covariance has no ridge.
     """
-    step.check_mask(settings, x, mask)
+    check_mask(settings, x, mask)
     groups, replicas = settings.groups(x.shape), replicas if settings.synchronized else None
-    step.check_variables(groups, parameters.weight, parameters.bias, state)
+    check_variables(groups, parameters.weight, parameters.bias, state)
 
     def run(x: Array, parameters: Parameters, state: RunningState | None, mask: Any) -> Any:
         planes = Planes(xp, x, settings.axis)

@@ -11,6 +11,7 @@ from bwref._arrays.checks import check_axis, check_number, refuse
 from bwref._arrays.namespaces import Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, linked_replicas
 from bwref._batch import step
+from bwref._batch.plan import plan_for
 from bwref._batch.running import RunningState
 from bwref._batch.settings import Settings, few_samples_for_layer
 from bwref.torch._private import traceable_sum
@@ -55,9 +56,7 @@ _checked_once = lru_cache(256)(checked)
 def settings_of(options: Options) -> Settings:
     # A compiler makes a symbol of a number that has changed between calls.
     plain = {torch.SymFloat: float, torch.SymInt: int}
-    return _checked_once(
-        Options._make(plain[type(x)](x) if type(x) in plain else x for x in options)
-    )
+    return _checked_once(Options(*[plain[type(x)](x) if type(x) in plain else x for x in options]))
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -102,19 +101,15 @@ def train(
 ) -> tuple[Tensor, ...]:
     """The output by the batch's statistics, and then the buffers' new values if there are any."""
     batch = Batch(options, x, mask, own.mean)
-    xp, settings = batch.xp, batch.settings
-    weight, bias, *before = batch.cast(*own[:-1])
-    y, statistics = step.whiten_batch(xp, settings, batch.x, weight, bias, batch.mask, replicas)
-    if own.seen is None:
+    weight, bias, mean, matrix = batch.cast(*own[:-1])
+    state = None if own.seen is None else RunningState(mean, matrix)
+    arrays = (batch.x, weight, bias, batch.mask)
+    plan = plan_for(batch.xp, batch.settings, *arrays, state, trains=True)
+    y, statistics = plan.train(*arrays, replicas)
+    if state is None or own.seen is None:
         return (batch.result(y),)
-    state, seen = step.learn_and_count(
-        xp,
-        settings,
-        RunningState(*before),
-        statistics,
-        own.seen,
-        cumulative=options.momentum is None,
-    )
+    cumulative = options.momentum is None
+    state, seen = plan.average.update_and_count(state, statistics, own.seen, cumulative=cumulative)
     return batch.result(y), *state, seen
 
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from bwref._arrays.checks import check_count, check_number
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas, torch_replicas
-from bwref._batch import step
-from bwref._batch.running import RunningState
+from bwref._batch.running import MovingAverage, RunningState
 from bwref._batch.settings import few_samples_for_layer
 from bwref._matrices.methods import canonical_name
 from bwref._variants import group, instance, switchable
@@ -297,6 +296,6 @@ def _mixed(
     )
     if statistics is None or seen is None:
         return (batch.result(y),)
-    cumulative = given.momentum is None
-    state, seen = step.learn_and_count(xp, settings, state, statistics, seen, cumulative=cumulative)
+    average, cumulative = MovingAverage(xp, settings), given.momentum is None
+    state, seen = average.update_and_count(state, statistics, seen, cumulative=cumulative)
     return batch.result(y), *state, seen

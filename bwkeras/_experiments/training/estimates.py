@@ -8,9 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from bwkeras._backends import backend
 from bwkeras.layers import BatchWhitening
 from bwref import Diversity, RunningState
-from bwref.internal import Array, Namespace, extended, step
+from bwref.internal import MovingAverage, estimated_whitening, extended, step
 
 
 class TwoEstimates(BatchWhitening):
@@ -35,23 +36,29 @@ class TwoEstimates(BatchWhitening):
                 for index, name in enumerate(Diversity._fields)
             ]
 
-    def _train(self, *arguments: Any) -> tuple[Array, RunningState]:
-        xp, settings, x, gamma, beta, state, mask, replicas = arguments
-        y, batch = step.whiten_batch(xp, settings, x, gamma, beta, mask, replicas)
-        other = RunningState(state.mean, self._read(self.moving_whitening))
-        other = step.learn(xp, replace(settings, estimate="whitening"), other, batch, replicas)
-        self.moving_whitening.assign(other.matrix)
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        x, gamma, beta = self._read_batch(inputs), self._read(self.gamma), self._read(self.beta)
+        xp, settings, state = backend.namespace(x), self._settings, self._state()
+        moving_whitening = self._read(self.moving_whitening)
+        if not training:
+            chosen = self._read(self.uses_whitening) > 0
+            whitening = xp.where(chosen, moving_whitening, estimated_whitening(xp, settings, state))
+            y = step.infer(xp, settings, x, gamma, beta, state, whitening=whitening)
+            return backend.tensor(y, self.compute_dtype)
+
+        replicas = backend.replicas(xp, settings.synchronized)
+        y, batch = step.whiten_batch(xp, settings, x, gamma, beta, None, replicas)
+        for estimate, matrix in (("covariance", state.matrix), ("whitening", moving_whitening)):
+            average = MovingAverage(xp, replace(settings, estimate=estimate))
+            new = average.update(RunningState(state.mean, matrix), batch, replicas)
+            getattr(self, f"moving_{estimate}").assign(new.matrix)
+        self.moving_mean.assign(new.mean)
         if self._tracks_diversity:
-            both = xp.stop_gradient(xp.stack([batch.covariance, batch.whitening]))
+            both = xp.stack([batch.covariance, batch.whitening])
             sums = extended(Diversity(*map(self._read, self._sums)), both)
             for variable, value in zip(self._sums, sums, strict=True):
                 variable.assign(value)
-        return y, step.learn(xp, settings, state, batch, replicas)
-
-    def _whitening(self, xp: Namespace, state: RunningState, *, afresh: bool = True) -> Array:
-        by_covariance = super()._whitening(xp, state, afresh=afresh)
-        chosen = self._read(self.uses_whitening) > 0
-        return xp.where(chosen, self._read(self.moving_whitening), by_covariance)
+        return backend.tensor(y, self.compute_dtype)
 
     def diversity(self) -> Diversity:
         """Of Σ and G, stacked along a first axis."""

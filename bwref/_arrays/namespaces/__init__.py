@@ -5,9 +5,9 @@ from typing import Any
 import array_api_compat
 
 from bwref._arrays.namespaces.default import DefaultNamespace
-from bwref._arrays.namespaces.protocols import Array, FullNamespace, Namespace
+from bwref._arrays.namespaces.protocols import Arithmetic, Array, FullNamespace, Namespace
 
-__all__ = ["Array", "DefaultNamespace", "FullNamespace", "Namespace", "namespace_of"]
+__all__ = ["Arithmetic", "Array", "DefaultNamespace", "FullNamespace", "Namespace", "namespace_of"]
 
 
 def namespace_of(x: Any) -> FullNamespace:

@@ -8,7 +8,7 @@ import array_api_compat
 import numpy as np
 from numpy.typing import NDArray
 
-from bwref._arrays.namespaces.protocols import Engine
+from bwref._arrays.namespaces.protocols import Engine, Watcher
 
 T = TypeVar("T")
 Array = Any  # In here an array is its library's own, with whatever else that offers.
@@ -29,6 +29,15 @@ class DefaultNamespace:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def watcher(self, arrays: Any) -> Watcher:
+        return "nothing" if array_api_compat.is_numpy_namespace(self._module) else "tracer"
 
     def run_step(
         self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any

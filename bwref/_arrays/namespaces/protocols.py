@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 Axes = int | tuple[int, ...] | None
 Engine = Literal["eager", "graph", "xla"]
+Watcher = Literal["nothing", "autograd", "tracer"]
 
 
 class Array(Protocol):
@@ -75,39 +76,8 @@ class Standard(Protocol):
     def where(self, condition: Array, a: Array | float, b: Array | float, /) -> Array: ...
 
 
-class Namespace(Standard, Protocol):
-    """All that a framework must offer to run the step. `DefaultNamespace` has a start for it."""
-
-    @property
-    def engine(self) -> Engine:
-        """What runs the operations: each by itself, TensorFlow's graph executor, or XLA."""
-
-    @property
-    def accelerated(self) -> bool:
-        """Whether the step should be laid out for a GPU or TPU."""
-
-    @property
-    def half_types(self) -> tuple[Any, ...]:
-        """The library's float16 and bfloat16, in that order, or none if it cannot multiply them."""
-
-    @property
-    def tf32(self) -> bool:
-        """Whether `product` and `gram` round float32 operands to TensorFloat-32's ten bits."""
-
-    @property
-    def custom_gradients(self) -> bool:
-        """Whether `with_gradient` can attach a rule. Some graphs and modes cannot use one."""
-
-    def run_step(
-        self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any
-    ) -> tuple[Any, T]:
-        """``function(x, *others)``, free of any strict mode that plain array code does not meet.
-
-        It returns an array laid out as ``x`` is, or None, and then a nest of arrays that every
-        device gets whole.
-        """
-
-    # Making and reshaping arrays
+class Arithmetic(Standard, Protocol):
+    """What a whitening method computes with: operations on stacks of small matrices."""
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The shape, with a scalar array wherever a length is known only at run time."""
@@ -115,25 +85,10 @@ class Namespace(Standard, Protocol):
     def array_like(self, value: Any, like: Array) -> Array:
         """A number or an array, in the library, device and dtype of ``like``."""
 
-    def indices(self, values: Any) -> Array:
-        """Integers, or an array of them, in the library's type for indices and on its device."""
-
-    def counting(self, stop: Any) -> Array:
-        """The `indices` from 0 up to ``stop``."""
-
     def identity(self, size: int, like: Array) -> Array: ...
 
     def pad_to(self, x: Array, shape: Sequence[int]) -> Array:
         """Append zeros along each axis until ``x`` has ``shape``."""
-
-    def split(self, x: Array, lengths: Sequence[int]) -> list[Array]:
-        """Cut the second axis into consecutive parts."""
-
-    def first_row(self, x: Array) -> Array:
-        """The features of the first sample of (m, d) or (n, d, s); zeros if there is none."""
-
-    def contiguous(self, x: Array) -> Array:
-        """``x`` with its entries in row-major order in memory, if the library has strides."""
 
     def cast(self, x: Array, dtype: Any) -> Array:
         """``x`` in ``dtype``, without a copy if it has that already."""
@@ -144,51 +99,11 @@ class Namespace(Standard, Protocol):
     def epsilon(self, x: Array) -> float:
         """The machine epsilon of the dtype of ``x``."""
 
-    def is_concrete(self, x: Array) -> bool:
-        """Whether the values of ``x`` can be read now, as they cannot while tracing."""
-
-    def to_numpy(self, x: Array) -> NDArray[Any]:
-        """The values of ``x`` in main memory, which they may share with it."""
-
-    def is_plain(self, x: Array) -> bool:
-        """Whether ``x`` is known to have values that nothing traces, records or differentiates."""
-
-    def recognizer(self, x: Array) -> Callable[[Array], bool]:
-        """A test that passes a plain array only if it holds what the plain ``x`` holds now."""
-
-    # Products with the activations, which may use the device's reduced precision. Those of
-    # half-precision operands are summed in float32.
-
-    def without_tf32(self: T) -> T:
-        """A namespace whose products keep all of float32, if the library can choose per product."""
-
-    def sum_rows(self, x: Array) -> Array: ...
-
-    def product(self, a: Array, b: Array) -> Array:
-        """``a b``. A compiler that can fuse what follows leaves half-precision sums in float32."""
-
-    def gram(self, a: Array, b: Array) -> Array:
-        """``aᵀ b``, in float32 if the operands are in half precision."""
-
-    def gram_of_rows(self, a: Array, b: Array) -> Array:
-        """``a bᵀ``, likewise."""
-
-    def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        """The sum of the products of ``terms``, plus ``bias``."""
-
-    # The small matrices
-
     def multi_dot(self, *matrices: Array) -> Array:
         """The product of the matrices, always in full precision."""
 
     def for_multi_dot(self, matrices: Array) -> Array:
         """The matrices in the dtype that `multi_dot` works in, to convert them only once."""
-
-    def run_compiled(self, function: Callable[..., T], *arguments: Any) -> T:
-        """``function(self, *arguments)``, as one program where many small steps are costly.
-
-        An argument is a stack of matrices, a nest of tuples of arrays, or a hashable setting.
-        """
 
     def diagonal(self, matrices: Array) -> Array: ...
 
@@ -206,16 +121,69 @@ class Namespace(Standard, Protocol):
     def is_definite(self, matrices: Array) -> Array:
         """Whether each symmetric matrix, whose diagonal is positive, is positive definite."""
 
-    # Differentiation
 
-    def stop_gradient(self, x: Array) -> Array:
-        """``x``, hidden from automatic differentiation."""
+class Activations(Protocol):
+    """What the portable passes need besides, to lay out and multiply a large batch.
 
-    def always_reached(self, x: Array) -> Array:
-        """``x``, whose gradient is zeros where the framework would leave it out.
+    These products may use the device's reduced precision. Those of half-precision operands are
+    summed in float32.
+    """
 
-        An empty batch must not skip the exchanges that the other replicas wait in.
-        """
+    @property
+    def engine(self) -> Engine:
+        """What runs the operations: each by itself, TensorFlow's graph executor, or XLA."""
+
+    @property
+    def accelerated(self) -> bool:
+        """Whether the step should be laid out for a GPU or TPU."""
+
+    @property
+    def half_types(self) -> tuple[Any, ...]:
+        """The library's float16 and bfloat16, in that order, or none if it cannot multiply them."""
+
+    @property
+    def tf32(self) -> bool:
+        """Whether `product` and `gram` round float32 operands to TensorFloat-32's ten bits."""
+
+    def without_tf32(self: T) -> T:
+        """A namespace whose products keep all of float32, if the library can choose per product."""
+
+    def indices(self, values: Any) -> Array:
+        """Integers, or an array of them, in the library's type for indices and on its device."""
+
+    def counting(self, stop: Any) -> Array:
+        """The `indices` from 0 up to ``stop``."""
+
+    def split(self, x: Array, lengths: Sequence[int]) -> list[Array]:
+        """Cut the second axis into consecutive parts."""
+
+    def first_row(self, x: Array) -> Array:
+        """The features of the first sample of (m, d) or (n, d, s); zeros if there is none."""
+
+    def contiguous(self, x: Array) -> Array:
+        """``x`` with its entries in row-major order in memory, if the library has strides."""
+
+    def sum_rows(self, x: Array) -> Array: ...
+
+    def product(self, a: Array, b: Array) -> Array:
+        """``a b``. A compiler that can fuse what follows leaves half-precision sums in float32."""
+
+    def gram(self, a: Array, b: Array) -> Array:
+        """``aᵀ b``, in float32 if the operands are in half precision."""
+
+    def gram_of_rows(self, a: Array, b: Array) -> Array:
+        """``a bᵀ``, likewise."""
+
+    def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
+        """The sum of the products of ``terms``, plus ``bias``."""
+
+
+class Framework(Protocol):
+    """What a framework does around the arithmetic: gradients, compiling, caches and replicas."""
+
+    @property
+    def custom_gradients(self) -> bool:
+        """Whether `with_gradient` can attach a rule. Some graphs and modes cannot use one."""
 
     def with_gradient(
         self,
@@ -231,6 +199,52 @@ class Namespace(Standard, Protocol):
         itself have been computed from ``primals`` by differentiable steps. Without
         `custom_gradients`, it differentiates ``forward`` instead.
         """
+
+    def stop_gradient(self, x: Array) -> Array:
+        """``x``, hidden from automatic differentiation."""
+
+    def always_reached(self, x: Array) -> Array:
+        """``x``, but its backward pass runs even if no gradient arrives.
+
+        A replica with an empty batch must not skip the exchanges that the others wait in.
+        """
+
+    def watcher(self, arrays: Any) -> Watcher:
+        """What follows the operations on a nest of arrays. In doubt, a tracer does."""
+
+    def run_step(
+        self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any
+    ) -> tuple[Any, T]:
+        """Call ``function(x, *others)`` with the framework's strict modes switched off.
+
+        Only JAX has such modes: explicit sharding, and refusing to broadcast. The function returns
+        an array that is sharded as ``x`` is, or None, and a nest that every device gets whole.
+        """
+
+    def run_compiled(self, function: Callable[..., T], *arguments: Any) -> T:
+        """``function(self, *arguments)``, as one program where many small steps are costly.
+
+        An argument is a stack of matrices, a nest of tuples of arrays, or a hashable setting.
+        """
+
+    def is_concrete(self, x: Array) -> bool:
+        """Whether the values of ``x`` can be read now, as they cannot while tracing."""
+
+    def to_numpy(self, x: Array) -> NDArray[Any]:
+        """The values of ``x`` in main memory, which they may share with it."""
+
+    def is_plain(self, x: Array) -> bool:
+        """Whether ``x`` is known to have values that nothing traces, records or differentiates."""
+
+    def recognizer(self, x: Array) -> Callable[[Array], bool]:
+        """Return a function that tells whether an array still equals today's ``x``.
+
+        Caches use it to notice changed statistics. Both arrays must pass `is_plain`.
+        """
+
+
+class Namespace(Arithmetic, Activations, Framework, Protocol):
+    """All that a framework must offer to run the step. `DefaultNamespace` has a start for it."""
 
 
 class Linalg(Protocol):

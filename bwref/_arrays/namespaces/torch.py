@@ -1,6 +1,6 @@
 """The namespace for PyTorch tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -10,53 +10,68 @@ from array_api_compat import torch as compat
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from bwref._arrays import torch_private as private
 from bwref._arrays.namespaces.default import Array, DefaultNamespace
-
-
-def _leaves(nest: Any) -> list[Any]:
-    return [leaf for part in nest for leaf in _leaves(part)] if isinstance(nest, tuple) else [nest]
-
-
-def _refill(nest: Any, leaves: Iterator[Any]) -> Any:
-    """A nest of tuples like ``nest``, with ``leaves`` in it."""
-    if not isinstance(nest, tuple):
-        return next(leaves)
-    parts = [_refill(part, leaves) for part in nest]
-    return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
+from bwref._arrays.namespaces.protocols import Watcher
+from bwref._arrays.nests import Structure, flatten, unflatten
 
 
 @dataclass(frozen=True)
 class _Rule:
+    """The arguments of `with_gradient`, with the saved nest taken apart."""
+
     forward: Callable[[Any], Array]
     backward: Callable[[Array, Any], tuple[Array, ...]]
-    structure: Any
+    structure: Structure
     num_primals: int
+
+    def output(self, saved: Any) -> Array:
+        result = self.forward(saved)
+        # Autograd forbids changing a view made in here in place, as `relu_` would.
+        return result.detach() if private.is_view(result) else result
+
+    def keep(self, ctx: Any, tensors: Sequence[Array]) -> None:
+        ctx.rule = self
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    def gradients(self, upstream: Array | None, tensors: Sequence[Array]) -> tuple[Any, ...]:
+        if upstream is None:
+            return (None,) * self.num_primals
+        return self.backward(upstream, unflatten(self.structure, tensors))
 
 
 class _WithGradient(torch.autograd.Function):
-    """Takes the saved tensors as inputs, so that they keep their history for second derivatives."""
+    """For eager code. The saved tensors keep their history, which second derivatives need."""
+
+    @staticmethod
+    def forward(ctx: Any, rule: _Rule, saved: Any, tensors: list[Array], *primals: Array) -> Array:
+        rule.keep(ctx, tensors)
+        return rule.output(saved)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Array | None) -> tuple[Array | None, ...]:
+        return (None, None, None, *ctx.rule.gradients(upstream, ctx.saved_tensors))
+
+
+class _WithGradientTransformed(torch.autograd.Function):
+    """The same in the slower form that ``torch.func`` needs, with every tensor as an input."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(rule: _Rule, *tensors: Array) -> Array:
-        result = rule.forward(_refill(rule.structure, iter(tensors[rule.num_primals :])))
-        # Autograd forbids changing a view made in here in place, as `relu_` would.
-        return result.detach() if result._is_view() else result
+    def forward(rule: Any, *tensors: Array) -> Array:
+        return rule.output(unflatten(rule.structure, tensors[rule.num_primals :]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
-        ctx.rule, *tensors = inputs
-        ctx.save_for_backward(*tensors[ctx.rule.num_primals :])
-        ctx.set_materialize_grads(False)
+        rule, *tensors = inputs
+        rule.keep(ctx, tensors[rule.num_primals :])
 
     @staticmethod
     def backward(ctx: Any, upstream: Array | None) -> tuple[Array | None, ...]:
-        rule, saved = ctx.rule, ctx.saved_tensors
-        gradients: tuple[Array | None, ...] = (None,) * rule.num_primals
-        if upstream is not None:
-            gradients = rule.backward(upstream, _refill(rule.structure, iter(saved)))
-        return (None, *gradients, *(None,) * len(saved))
+        saved = ctx.saved_tensors
+        return (None, *ctx.rule.gradients(upstream, saved), *(None,) * len(saved))
 
 
 class _AlwaysReached(torch.autograd.Function):
@@ -89,11 +104,19 @@ class TorchNamespace(DefaultNamespace):
             and torch.cuda.get_device_capability(device) >= (8, 0)
         )
         # TorchScript and an exported program cannot hold a Python function, and the rules are for
-        # reverse mode only. If the private name goes, forward mode raises an error.
-        forward_mode = getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+        # reverse mode only.
         self.custom_gradients = not (
-            torch.jit.is_tracing() or torch.compiler.is_exporting() or forward_mode
+            torch.jit.is_tracing() or torch.compiler.is_exporting() or private.in_forward_mode()
         )
+
+    def watcher(self, arrays: Any) -> Watcher:
+        if not self.custom_gradients or private.is_transforming():
+            return "tracer"
+        tensors = flatten(arrays)[0]
+        if not private.hold_their_values(tensors, self._device):
+            return "tracer"
+        records = torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
+        return "autograd" if records else "nothing"
 
     def array_like(self, value: Any, like: Array) -> Array:
         if isinstance(value, int | float | torch.SymInt):
@@ -209,9 +232,11 @@ class TorchNamespace(DefaultNamespace):
     ) -> Array:
         if not self.custom_gradients:
             return forward(saved)
-        leaves = _leaves(saved)
-        structure = _refill(saved, iter([None] * len(leaves)))
+        tensors, structure = flatten(saved)
         rule = _Rule(forward, backward, structure, len(primals))
-        result = _WithGradient.apply(rule, *primals, *leaves)
+        if private.is_transforming() or not private.hold_their_values(primals, self._device):
+            result = _WithGradientTransformed.apply(rule, *primals, *tensors)
+        else:
+            result = _WithGradient.apply(rule, saved, tensors, *primals)
         # A subclass wraps each result in a view, which could then not be changed in place.
         return result if type(result) is torch.Tensor else result.clone()

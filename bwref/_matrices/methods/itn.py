@@ -5,7 +5,7 @@ It is defined by ``N = Σ / tr Σ``, ``P₀ = I``, ``Pₖ = (3 Pₖ₋₁ − P�
 `newton_schulz` is the same function, and stable.
 """
 
-from bwref._arrays.namespaces import Array, Namespace
+from bwref._arrays.namespaces import Arithmetic, Array
 from bwref._matrices.methods import newton_schulz
 from bwref._matrices.methods.base import Method
 from bwref._matrices.methods.newton_schulz import Iterated
@@ -16,13 +16,13 @@ def _resolves_rounding(iterations: int) -> bool:
     return iterations > 8
 
 
-def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, Iterated]:
+def forward(xp: Arithmetic, covariance: Array, iterations: int) -> tuple[Array, Iterated]:
     widen = xp.widen if _resolves_rounding(iterations) else xp.for_multi_dot
     saved = newton_schulz.forward(xp, widen(covariance), [1] * iterations)
     return saved.whitening, saved
 
 
-def backward(xp: Namespace, d_whitening: Array, saved: Iterated) -> Array:
+def backward(xp: Arithmetic, d_whitening: Array, saved: Iterated) -> Array:
     return newton_schulz.backward(xp, d_whitening, saved, [1] * len(saved.factors))
 
 

@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bwref._arrays.namespaces import Array, Namespace
+from bwref._arrays.namespaces import Arithmetic, Array
 
 
 class Iterated(NamedTuple):
@@ -39,7 +39,7 @@ def stretches_to_converge(smallest: float, tolerance: float) -> list[float]:
     return stretches
 
 
-def forward(xp: Namespace, covariance: Array, stretches: Sequence[float]) -> Iterated:
+def forward(xp: Arithmetic, covariance: Array, stretches: Sequence[float]) -> Iterated:
     """Take one step for each α in ``stretches``."""
     identity = xp.identity(covariance.shape[-1], covariance)
     trace = xp.sum(covariance * identity, axis=(-2, -1), keepdims=True)
@@ -58,7 +58,7 @@ def forward(xp: Namespace, covariance: Array, stretches: Sequence[float]) -> Ite
 
 
 def backward(
-    xp: Namespace, d_whitening: Array, saved: Iterated, stretches: Sequence[float]
+    xp: Arithmetic, d_whitening: Array, saved: Iterated, stretches: Sequence[float]
 ) -> Array:
     """The steps in reverse. All that was saved is symmetric, being a polynomial in N.
 

@@ -4,15 +4,14 @@
 """
 
 import importlib
-import math
+from typing import Any
 
 import array_api_compat
 
-from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._passes.cpu import library
 from bwref._passes.fused import Runner
-from bwref._passes.protocol import Unavailable, Uncovered
+from bwref._passes.protocol import Unavailable
 
 _LIBRARIES = {
     "numpy": array_api_compat.is_numpy_array,
@@ -21,21 +20,23 @@ _LIBRARIES = {
 }
 
 
-def runner(xp: Namespace, x: Array, blocks: Groups, wanted: str | None, *, forced: bool) -> Runner:
-    """For batches like ``x``, on the instruction set ``wanted`` or else the best."""
+def runner(
+    xp: Namespace, x: Array, dtype: Any, width: int, wanted: str, *, forced: bool
+) -> Runner | str:
+    """For the instruction set ``wanted``, or else the best. Or the reason why there is none."""
     owner = next((name for name, owns in _LIBRARIES.items() if owns(x)), None)
     if owner is None:
-        raise Uncovered("the fused passes take arrays of NumPy, PyTorch and JAX")
-    if x.dtype != xp.float32:
-        raise Uncovered("the fused passes take float32")
+        return "the fused passes take arrays of NumPy, PyTorch and JAX"
+    if dtype != xp.float32:
+        return "the fused passes take float32"
     sets = library.instruction_sets()
+    if isinstance(sets, Unavailable):
+        return sets
     if wanted and wanted not in sets:
-        raise Unavailable(f"this machine has the instruction sets {', '.join(sets)}")
+        return Unavailable(f"this machine has the instruction sets {', '.join(sets)}")
     glue, wanted = importlib.import_module(f"{__name__}.on_{owner}"), wanted or sets[0]
-    glue.require_covered(x, wanted)
-    if not math.prod(x.shape):
-        raise Uncovered("the batch is empty")
-    if not (forced or 1 < blocks.size <= glue.MAX_BLOCK):
-        raise Uncovered(f"the library's own operations are as fast on matrices {blocks.size} wide")
-    found: Runner = glue.Runner(f"cpu-{wanted}", wanted)
+    obstacle: str | None = glue.obstacle(x, wanted)
+    if not (obstacle or forced or 1 < width <= glue.MAX_BLOCK):
+        return f"the library's own operations are as fast on matrices {width} wide"
+    found: Runner | str = obstacle or glue.Runner(f"cpu-{wanted}", wanted)
     return found

@@ -12,25 +12,18 @@ from bwref._passes.fused.programs import Program
 from bwref._passes.protocol import Unavailable
 
 
-def instruction_sets() -> tuple[str, ...]:
-    """Those that are built and that this processor has, the best first."""
-    if isinstance(found := _search(), str):
-        raise Unavailable(found)
-    return found
-
-
 @cache
-def _search() -> tuple[str, ...] | str:
-    """The instruction sets, or why there are none: an exception would not be cached."""
+def instruction_sets() -> tuple[str, ...] | Unavailable:
+    """Those that are built and that this processor has, the best first."""
     if not compiling.path_of("plain").exists():
         if compiling.FAILURE.exists():
             cause = compiling.FAILURE.read_text("utf-8").strip()[:300]
-            return f"compiling the fused passes failed at installation: {cause}"
-        return "the fused passes are not built: install the package again"
+            return Unavailable(f"compiling the fused passes failed at installation: {cause}")
+        return Unavailable("the fused passes are not built: install the package again")
     try:
         lanes = load("plain").bw_lanes()
     except OSError as error:
-        return f"the fused passes do not load: {error}"
+        return Unavailable(f"the fused passes do not load: {error}")
     fitting = (name for name, own in compiling.LANES.items() if own <= lanes)
     return tuple(name for name in fitting if compiling.path_of(name).exists())
 
@@ -43,16 +36,20 @@ def load(name: str) -> ctypes.CDLL:
     return library
 
 
-def run(
-    name: str, job: Operation | Program, addresses: Sequence[int | None], threads: int, openmp: Any
-) -> None:
-    """``addresses`` are those of the operands and then the results, all contiguous and aligned."""
-    if isinstance(job, Operation):
-        steps, sizes = None, job.sizes
-    else:
-        steps, registers = assembled(job)
-        sizes = (len(job.steps), registers, job.groups.features, job.groups.size)
-    lengths = (ctypes.c_int64 * len(sizes))(*sizes)
-    arrays = (ctypes.c_void_p * len(addresses))(*addresses)
-    if load(name).bw_run(steps, lengths, arrays, threads, openmp):
-        raise MemoryError("Whitening ran out of memory")
+class Call:
+    """A job in the form that the library of one instruction set takes."""
+
+    def __init__(self, instruction_set: str, job: Operation | Program) -> None:
+        self._entry = load(instruction_set).bw_run
+        if isinstance(job, Operation):
+            self._steps, sizes = None, job.sizes
+        else:
+            self._steps, registers = assembled(job)
+            sizes = (len(job.steps), registers, job.groups.features, job.groups.size)
+        self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
+
+    def run(self, addresses: Sequence[int | None], threads: int, openmp: Any) -> None:
+        """The addresses are of the operands and then the results, all contiguous and aligned."""
+        arrays = (ctypes.c_void_p * len(addresses))(*addresses)
+        if self._entry(self._steps, self._sizes, arrays, threads, openmp):
+            raise MemoryError("Whitening ran out of memory")

@@ -16,8 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Operation
-from bwref._passes.protocol import Uncovered
+from bwref._passes.fused import Kernel, Operation
 
 _pass = Primitive("whitening_pass")
 _pass.multiple_results = True
@@ -33,26 +32,31 @@ class Runner:
     instruction_set: str
     runs_programs = False  # XLA compiles the small matrices itself.
 
-    def __call__(self, job: Any, twin: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-        present = tuple(x is not None for x in operands)
-        given = (x for x in operands if x is not None)
+    def kernel(self, job: Any) -> Kernel:
         target = _target(self.instruction_set)
-        return tuple(_pass.bind(*given, operation=job, present=present, target=target))
+
+        def run(*operands: Any) -> tuple[Any, ...]:
+            present = tuple(x is not None for x in operands)
+            given = (x for x in operands if x is not None)
+            return tuple(_pass.bind(*given, operation=job, present=present, target=target))
+
+        return run
 
 
-def require_covered(x: Any, instruction_set: str) -> None:
+def obstacle(x: Any, instruction_set: str) -> str | None:
     if jax.__version_info__ < (0, 10):
-        raise Uncovered("the fused passes need JAX 0.10 or later")
+        return "the fused passes need JAX 0.10 or later"
     if jax.default_backend() != "cpu":
-        raise Uncovered("JAX does not run on the CPU")
+        return "JAX does not run on the CPU"
     if not all(isinstance(length, int) for length in x.shape):
-        raise Uncovered("the shape is symbolic")
+        return "the shape is symbolic"
     if not (jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty):
-        raise Uncovered("the array belongs to a mesh of devices")
+        return "the array belongs to a mesh of devices"
     try:
         _target(instruction_set)
     except jax.errors.JaxRuntimeError as error:
-        raise Uncovered(f"this JAX does not accept the fused passes: {error}") from error
+        return f"this JAX does not accept the fused passes: {error}"
+    return None
 
 
 @cache

@@ -1,6 +1,5 @@
 """The compiled passes on NumPy's arrays."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Operation
+from bwref._passes.fused import Kernel, Operation
 from bwref._passes.fused.programs import Program
 
 MAX_BLOCK = 96
@@ -22,19 +21,21 @@ class Runner:
     instruction_set: str
     runs_programs = True
 
-    def __call__(
-        self, job: Operation | Program, twin: Callable[..., Any], operands: Sequence[Any]
-    ) -> tuple[Any, ...]:
-        arrays = [None if x is None else np.require(x, requirements=("C", "A")) for x in operands]
-        results = tuple(np.empty(shape, np.float32) for shape in job.shapes)
-        addresses = [None if x is None else x.ctypes.data for x in (*arrays, *results)]
-        threads = min((blas.num_threads for blas in _blas()), default=1)
-        library.run(self.instruction_set, job, addresses, threads, None)
-        return results
+    def kernel(self, job: Operation | Program) -> Kernel:
+        call, shapes = library.Call(self.instruction_set, job), job.shapes
+
+        def run(*operands: Any) -> tuple[Any, ...]:
+            arrays = [None if x is None else np.require(x, requirements="CA") for x in operands]
+            results = tuple(np.empty(shape, np.float32) for shape in shapes)
+            addresses = [None if x is None else x.ctypes.data for x in (*arrays, *results)]
+            call.run(addresses, min((blas.num_threads for blas in _blas()), default=1), None)
+            return results
+
+        return run
 
 
-def require_covered(x: Any, instruction_set: str) -> None:
-    """Every array is."""
+def obstacle(x: Any, instruction_set: str) -> None:
+    """The kernels take every array of NumPy's."""
 
 
 @cache

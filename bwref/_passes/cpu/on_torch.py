@@ -1,7 +1,6 @@
 """The compiled passes on PyTorch's tensors."""
 
 import ctypes
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 import torch
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Operation
-from bwref._passes.fused.on_torch import differentiably, require_eager
+from bwref._passes.fused import Kernel, Operation
 from bwref._passes.fused.programs import Program
-from bwref._passes.protocol import Uncovered
 
 MAX_BLOCK = 128
 """Wider products are no faster than the library's own."""
@@ -24,23 +21,21 @@ class Runner:
     instruction_set: str
     runs_programs = True
 
-    def __call__(
-        self, job: Operation | Program, twin: Callable[..., Any], operands: Sequence[Any]
-    ) -> tuple[Any, ...]:
-        def kernel(*tensors: Any) -> tuple[Any, ...]:
-            like = tensors[0]
-            results = tuple(like.new_empty(shape) for shape in job.shapes)
+    def kernel(self, job: Operation | Program) -> Kernel:
+        call, shapes, openmp = library.Call(self.instruction_set, job), job.shapes, _openmp()
+
+        def run(*operands: Any) -> tuple[Any, ...]:
+            tensors = [None if x is None else x.contiguous() for x in operands]
+            results = tuple(map(operands[0].new_empty, shapes))
             addresses = [None if x is None else x.data_ptr() for x in (*tensors, *results)]
-            library.run(self.instruction_set, job, addresses, torch.get_num_threads(), _openmp())
+            call.run(addresses, torch.get_num_threads(), openmp)
             return results
 
-        return differentiably(job, kernel, twin, operands)
+        return run
 
 
-def require_covered(x: Any, instruction_set: str) -> None:
-    if not x.is_cpu:
-        raise Uncovered("the tensor is not on the CPU")
-    require_eager(x)
+def obstacle(x: Any, instruction_set: str) -> str | None:
+    return None if x.is_cpu else "the tensor is not on the CPU"
 
 
 @cache

@@ -1,10 +1,7 @@
-"""What all fused passes share: they hold x and its centre, and each pass is one pure operation.
-
-Wherever a kernel cannot serve, as under differentiation, the operation runs as the portable pass.
-"""
+"""What all fused passes share: they hold x and its centre, and each pass is one pure operation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +13,9 @@ from bwref._passes.portable import PortablePasses
 from bwref._passes.protocol import Sums
 
 PASSES = ("measure", "apply", "reduce", "input_gradient")
+
+Kernel = Callable[..., tuple[Any, ...]]
+"""From a job's operands, some of which may be None, to its results."""
 
 
 class Operands(NamedTuple):
@@ -87,10 +87,8 @@ class Runner(Protocol):
     @property
     def runs_programs(self) -> bool: ...
 
-    def __call__(
-        self, job: Operation | Program, twin: Callable[..., Any], operands: Sequence[Any]
-    ) -> tuple[Any, ...]:
-        """The job's results. ``twin(*operands)`` gives the same by the library's own operations."""
+    def kernel(self, job: Operation | Program) -> Kernel:
+        """The job, ready to run. It trusts the sizes and types of its operands."""
 
 
 class FusedPasses:
@@ -99,31 +97,37 @@ class FusedPasses:
     def __init__(
         self, runner: Runner, xp: Namespace, x: Array, axis: int, groups: Groups, blocks: Groups
     ) -> None:
-        self._runner, self._xp = runner, xp
-        self._shape, self._axis = tuple(x.shape), axis % x.ndim
-        self._groups, self._blocks = groups, blocks
+        self._xp, self._shape, self._axis = xp, tuple(x.shape), axis % x.ndim
+        operations = [Operation(name, self._shape, self._axis, groups, blocks) for name in PASSES]
+        # An empty batch has no memory to hand to a kernel.
+        self._measure, self._apply, self._reduce, self._input_gradient = (
+            each.portably if 0 in self._shape else runner.kernel(each) for each in operations
+        )
 
     def measure(self, x: Array, mask: Array | None) -> tuple[SplitMoments, Operands]:
         held = self.hold(x, None, mask)
-        moments = SplitMoments(*self._run("measure", held))
+        moments = SplitMoments(*self._measure(*held))
         return moments, Operands(held.x, held.mask, moments.pivot, moments.offset)
 
     def apply(self, held: Operands, matrices: Array, bias: Array | None) -> Array:
-        return self._run("apply", held._replace(matrices=matrices, bias=bias))[0]
+        y: Array = self._apply(*held._replace(matrices=matrices, bias=bias))[0]
+        return y
 
     def reduce(self, dy: Array, held: Operands) -> tuple[Sums, Operands]:
         held = held._replace(dy=(dy := self._xp.contiguous(dy)))
-        total = kept = (sums := self._run("reduce", held))[0]
+        kept, outer = self._reduce(*held)
+        total = kept
         if held.mask is not None:
             others = tuple(axis for axis in range(dy.ndim) if axis != self._axis)
             total = self._xp.sum(self._xp.cast(dy, kept.dtype), axis=others)
-        return Sums(total, kept, sums[1]), held
+        return Sums(total, kept, outer), held
 
     def input_gradient(
         self, held: Operands, matrices: Array, d_covariance: Array, offset: Array
     ) -> Array:
         operands = held._replace(matrices=matrices, d_covariance=d_covariance, bias=offset)
-        return self._run("input_gradient", operands)[0]
+        dx: Array = self._input_gradient(*operands)[0]
+        return dx
 
     def hold(self, x: Array, center: Array | None, mask: Array | None) -> Operands:
         if mask is not None:
@@ -134,15 +138,3 @@ class FusedPasses:
 
     def recenter(self, held: Operands, step: Array) -> Operands:
         return held._replace(offset=step if held.offset is None else held.offset + step)
-
-    def _run(self, name: str, operands: Operands) -> tuple[Array, ...]:
-        operation = Operation(name, self._shape, self._axis, self._groups, self._blocks)
-        vector = (self._groups.features,)
-        shapes = (vector, vector, self._shape, self._blocks.shape, self._groups.shape, vector)
-        for given, shape in zip(operands[2:], shapes, strict=True):
-            # A kernel trusts its operands' sizes.
-            if given is not None and tuple(given.shape) != shape:
-                raise ValueError(f"An operand of `{name}` has shape {given.shape}, not {shape}")
-        if any(x is not None and x.dtype != self._xp.float32 for x in operands[2:4] + operands[5:]):
-            return operation.portably(*operands)
-        return self._runner(operation, operation.portably, operands)

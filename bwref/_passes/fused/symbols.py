@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bwref._arrays.groups import Groups
-from bwref._passes.protocol import Uncovered
+
+
+class Unrecordable(Exception):
+    """The code needs an operation that no kernel has."""
 
 
 class Node(NamedTuple):
@@ -52,7 +55,7 @@ class Symbol:
         return self * -1
 
     def __bool__(self) -> bool:
-        raise Uncovered("the code branches on an array's values")
+        raise Unrecordable("the code branches on an array's values")
 
     def __getitem__(self, key: Any) -> "Symbol":
         whole = slice(None)
@@ -62,11 +65,11 @@ class Symbol:
             return Symbol(self.xp, self.node, "G1g")
         if self.axes == "F" and key == (..., slice(self.xp.groups.features)):
             return self
-        raise Uncovered(f"the index {key}")
+        raise Unrecordable(f"the index {key}")
 
 
 class Recorder:
-    """As much of `Namespace` as needs nothing but sums and products. The rest is `Uncovered`."""
+    """As much of `Namespace` as needs nothing but sums and products. The rest is `Unrecordable`."""
 
     float32 = np.float32
     finfo = staticmethod(np.finfo)
@@ -76,7 +79,7 @@ class Recorder:
         self.nodes: dict[Node, int] = {}
 
     def __getattr__(self, name: str) -> Any:
-        raise Uncovered(f"the operation {name}")
+        raise Unrecordable(f"the operation {name}")
 
     def record(self, name: str, axes: str, *inputs: Symbol, value: float = 0) -> Symbol:
         tall, wide = axes[-2:-1] == "g", axes[-1:] in ("g", "F")
@@ -87,7 +90,7 @@ class Recorder:
         groups = self.groups
         kinds = {(): "", (groups.features,): "F", (groups.count, 1, 1): "G11", groups.shape: "Ggg"}
         if shape not in kinds:
-            raise Uncovered(f"an array of shape {shape}")
+            raise Unrecordable(f"an array of shape {shape}")
         return self.record("load", kinds[shape], value=number)
 
     def elementwise(self, name: str, *operands: Any) -> Symbol:
@@ -97,7 +100,7 @@ class Recorder:
             set(x) - {"1"} for x in zip(*(x.axes.rjust(rank, "1") for x in symbols), strict=True)
         ]
         if any(len(each) > 1 for each in lengths):
-            raise Uncovered("a broadcast across groups")
+            raise Unrecordable("a broadcast across groups")
         return self.record(name, "".join(min(each, default="1") for each in lengths), *symbols)
 
     def array_like(self, value: Any, like: Any = None) -> Symbol:
@@ -121,7 +124,7 @@ class Recorder:
         if (x.axes, axis, keepdims) == ("Gg1", (-2, -1), True):
             return self.record("sum_down", "G11", x)
         if x.axes != "Ggg" or (axis, keepdims) not in _SUMS:
-            raise Uncovered(f"a sum over axis {axis}")
+            raise Unrecordable(f"a sum over axis {axis}")
         if axis == -2:
             return self.record("sum_down", "Gg", x)
         column = self.record("sum_across", "Gg1", x)
@@ -137,19 +140,19 @@ class Recorder:
 
     def multi_dot(self, *matrices: Symbol) -> Symbol:
         if any(x.axes != "Ggg" for x in matrices):
-            raise Uncovered("a product of anything but the groups' matrices")
+            raise Unrecordable("a product of anything but the groups' matrices")
         return reduce(lambda a, b: self.record("product", "Ggg", a, b), matrices)
 
     # `Groups.stack` and `unstack` move nothing, as a group sees them.
 
     def broadcast_to(self, x: Symbol, shape: Sequence[int]) -> Symbol:
         if x.axes or tuple(shape) != (self.groups.features,):
-            raise Uncovered(f"a broadcast to {shape}")
+            raise Unrecordable(f"a broadcast to {shape}")
         return x * self.record("is_feature", "F")
 
     def pad_to(self, x: Symbol, shape: Sequence[int]) -> Symbol:
         if x.axes != "F":
-            raise Uncovered(f"padding to {shape}")
+            raise Unrecordable(f"padding to {shape}")
         return x if x.shape == tuple(shape) else self.where(self.record("is_feature", "F"), x, 0)
 
     def reshape(self, x: Symbol, shape: Sequence[int]) -> Symbol:
@@ -158,7 +161,7 @@ class Recorder:
             (x.axes, tuple(shape))
         )
         if axes is None:
-            raise Uncovered(f"a change of shape to {shape}")
+            raise Unrecordable(f"a change of shape to {shape}")
         return Symbol(self, x.node, axes)
 
     def shape(self, x: Symbol) -> tuple[int, ...]:

@@ -17,7 +17,8 @@ class Precision:
         self.narrow = narrow and half and xp.engine == "xla"
         self._float16 = self.narrow and x.dtype == xp.half_types[0]
         self.unit = 2 if self._float16 else 1
-        """What 1 stands for in the held batch. A difference of two float16s can overflow."""
+        """The factor by which the held batch was scaled down, since a difference of two float16
+        values can overflow."""
         self.gain = 2**0.5 if self.narrow else 1
         """What rounded products are multiplied by when they are added.
 

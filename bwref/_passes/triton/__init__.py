@@ -1,25 +1,29 @@
 """The passes and the small matrices in Triton, for PyTorch on a GPU. No hardware has run them."""
 
+from importlib.util import find_spec
+from typing import Any
+
 import array_api_compat
 
-from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._passes.fused import Runner
-from bwref._passes.protocol import Unavailable, Uncovered
+from bwref._passes.protocol import Unavailable
 
 MAX_BLOCK = 64
 """A wider matrix and its tiles do not fit in one program's registers."""
 
 
-def runner(xp: Namespace, x: Array, blocks: Groups, *, narrow: bool) -> Runner:
-    """For batches like ``x``. ``narrow`` allows products no finer than its half precision."""
+def runner(xp: Namespace, x: Array, dtype: Any, width: int, *, narrow: bool) -> Runner | str:
+    """Or the reason why there is none. ``narrow`` allows products as coarse as a half ``dtype``."""
     if not array_api_compat.is_torch_array(x):
-        raise Uncovered("the Triton kernels take PyTorch's tensors")
-    try:
-        from bwref._passes.triton import on_torch
-    except ModuleNotFoundError as error:
-        raise Unavailable("Triton is missing: pip install 'batch-whitening[triton]'") from error
-    on_torch.require_covered(x)
-    if not 1 < blocks.size <= MAX_BLOCK:
-        raise Uncovered(f"the Triton kernels take matrices from 2 to {MAX_BLOCK} wide")
-    return on_torch.Runner(tf32=xp.tf32 or (narrow and x.dtype in xp.half_types))
+        return "the Triton kernels take PyTorch's tensors"
+    if not find_spec("triton"):
+        return Unavailable("Triton is missing: pip install 'batch-whitening[triton]'")
+    from bwref._passes.triton import on_torch
+
+    if dtype not in (xp.float32, *xp.half_types):
+        return "the Triton kernels take float32, float16 and bfloat16"
+    if not 1 < width <= MAX_BLOCK:
+        return f"the Triton kernels take matrices from 2 to {MAX_BLOCK} wide"
+    coarse = xp.tf32 or (narrow and dtype in xp.half_types)
+    return on_torch.obstacle(x) or on_torch.Runner(tf32=coarse)

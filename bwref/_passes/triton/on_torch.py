@@ -1,16 +1,13 @@
 """The Triton kernels on PyTorch's tensors."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
 
-from bwref._passes.fused import Operands, Operation
-from bwref._passes.fused.on_torch import differentiably, require_eager
+from bwref._passes.fused import Kernel, Operands, Operation
 from bwref._passes.fused.programs import Program
-from bwref._passes.protocol import Uncovered
 from bwref._passes.triton import launches
 
 
@@ -20,10 +17,9 @@ class Runner:
     name = "triton"
     runs_programs = True
 
-    def __call__(
-        self, job: Operation | Program, twin: Callable[..., Any], operands: Sequence[Any]
-    ) -> tuple[Any, ...]:
-        def kernel(*tensors: Any) -> tuple[Any, ...]:
+    def kernel(self, job: Operation | Program) -> Kernel:
+        def run(*operands: Any) -> tuple[Any, ...]:
+            tensors: list[Any] = [None if x is None else x.contiguous() for x in operands]
             like = tensors[0]
             maps = isinstance(job, Operation) and job.name in ("apply", "input_gradient")
             dtype = like.dtype if maps else torch.float32
@@ -37,20 +33,16 @@ class Runner:
                     launch(each)
             return results
 
-        return differentiably(job, kernel, twin, operands)
+        return run
 
 
 def launch(each: launches.Launch) -> None:
     each.kernel[(each.programs,)](*each.arguments, **each.options)
 
 
-def require_covered(x: Any) -> None:
+def obstacle(x: Any) -> str | None:
     if not (x.is_cuda or (x.is_cpu and triton.knobs.runtime.interpret)):
-        raise Uncovered("the tensor is not on a GPU")
+        return "the tensor is not on a GPU"
     if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 0):
-        raise Uncovered("the Triton kernels need a GPU of compute capability 8.0 or later")
-    require_eager(x)
-    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise Uncovered("the Triton kernels take float32, float16 and bfloat16")
-    if not x.numel():
-        raise Uncovered("the batch is empty")
+        return "the Triton kernels need a GPU of compute capability 8.0 or later"
+    return None

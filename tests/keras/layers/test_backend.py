@@ -4,9 +4,8 @@ import keras
 import pytest
 
 from bwkeras._backends import Backend, backend
-from bwref._arrays.namespaces.protocols import Standard
+from bwref._arrays.namespaces.protocols import Activations, Arithmetic, Framework, Standard
 from bwref._passes import select
-from bwref.internal import Namespace
 from tests.support import passes_contract
 from tests.support.harness import BACKEND
 
@@ -19,7 +18,8 @@ def missing(value, *protocols):
 
 def test_the_protocols_are_met():
     assert missing(backend, Backend) == []
-    assert missing(backend.namespace(keras.ops.ones((2, 2))), Standard, Namespace) == []
+    xp = backend.namespace(keras.ops.ones((2, 2)))
+    assert missing(xp, Standard, Arithmetic, Activations, Framework) == []
 
 
 # Eagerly, JAX compiles each operation of each shape, so it gets one case for each kind of piece.

@@ -29,7 +29,6 @@ def test_the_widest_vectors_are_the_default():
         (X.astype(float), 64, "portable-cpu", "float32"),
         (array_api_strict.asarray(X), 64, "portable-cpu", "NumPy, PyTorch and JAX"),
         (X, None, "portable-cpu", "200 wide"),
-        (X[:0], 64, "portable-cpu", "empty"),
         (torch.ones(8, 4, device="meta"), 64, "portable-accelerator", "not on the CPU"),
     ],
 )

@@ -59,10 +59,11 @@ def test_a_step_is_seven_calls_on_pytorchs_threads_and_saves_no_copy(rng):
     saved, before = [], torch.get_num_threads()
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
     torch.set_num_threads(3)
-    with mock.patch.object(library, "run", wraps=library.run) as run, hooks:
+    watching = mock.patch.object(library.Call, "run", autospec=True, side_effect=library.Call.run)
+    with watching as run, hooks:
         BatchWhitening(32)(x).sum().backward()
     torch.set_num_threads(before)
-    assert [call.args[3] for call in run.call_args_list] == [3] * 7
+    assert [call.args[2] for call in run.call_args_list] == [3] * 7
     assert {each.data_ptr() for each in saved if each.numel() > 32 * 32} == {x.data_ptr()}
 
 

@@ -36,7 +36,7 @@ def listed(shape, size=64, dtype=torch.float32, *, channels_last=True, masked=Fa
     mask = torch.ones(shape[0], dtype=bool) if masked else None
     with (
         mock.patch.dict(os.environ, BWREF_KERNELS="triton"),
-        mock.patch.object(on_torch, "require_covered"),
+        mock.patch.object(on_torch, "obstacle", return_value=None),
         mock.patch.object(on_torch, "launch") as launch,
         torch.profiler.profile(record_shapes=True) as profile,
     ):
