@@ -49,7 +49,7 @@ def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport
     variance = np.diag(covariance) + settings.epsilon
     whitening, moving_variance = norm.whitening()[: groups.count], norm.variance()
 
-    before = _spectrum_of(covariance, observer.rounding)
+    before = _spectrum_of(covariance, observer.rounding, mean)
     whitened = _transformed(groups, whitening, covariance)
     if moving_variance is None:
         # Only G was averaged, so compare the output's variance with what the right G would give.
@@ -100,8 +100,10 @@ def _transformed(groups: Groups, whitening: Array, covariance: Array) -> Any:
     )
 
 
-def _spectrum_of(covariance: NDArray[Any], rounding: float = 2.0**-23) -> NDArray[Any]:
-    values = eigenvalues(_xp, covariance, rounding)
+def _spectrum_of(
+    covariance: NDArray[Any], rounding: float = 2.0**-23, mean: Any = 0.0
+) -> NDArray[Any]:
+    values = eigenvalues(_xp, covariance, rounding, mean)
     return np.asarray(values[values > 0])
 
 
