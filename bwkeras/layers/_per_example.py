@@ -31,7 +31,8 @@ class PerExampleWhitening(LayerWithMethod):
             name: module.get(given.pop(name, None)) for name, module in _recovery.ARGUMENTS.items()
         }
         super().__init__(settings["method"], **given)
-        checked = Settings(**settings | {"method": self.method})
+        settings = settings | {"method": self.method}
+        checked = Settings(**settings)
         for name, value in (own | {name: getattr(checked, name) for name in settings}).items():
             setattr(self, name, value)
         self.center, self.scale, self.supports_masking = bool(center), bool(scale), True

@@ -74,8 +74,7 @@ def eigenvalues(
     # The covariance is root rootᵀ. With the large rows first, and made triangular, it loses no
     # digits of its small singular values.
     root = deviations[:, None] * vectors * xp.sqrt(xp.where(resolved, values, 0.0))
-    standard: Any = xp  # `argsort` and `qr` are needed nowhere else.
-    root = xp.take(root, standard.argsort(-deviations), axis=0)
-    singular_values = xp.linalg.svdvals(standard.linalg.qr(xp.matrix_transpose(root))[1])
+    root = xp.take(root, xp.argsort(-deviations), axis=0)
+    singular_values = xp.linalg.svdvals(xp.linalg.qr(xp.matrix_transpose(root))[1])
     rank = xp.sum(xp.cast(resolved, xp.indices(0).dtype))
     return xp.where(xp.counting(values.shape[0]) < rank, singular_values**2, 0.0)

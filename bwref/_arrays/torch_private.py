@@ -1,11 +1,98 @@
 """Every private name of PyTorch that is used, so that a new version leaves one file to check."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn.intrinsic import _FusedModule as FusedModule
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["BatchNorm", "Dropout", "FusedModule", "tree_leaves", "tree_map"]
+
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute that ``Module.compile`` sets. Copies leave it out."""
+
+LIBRARY_PATH = torch._C.__file__
+"""PyTorch's own compiled library, which brings its thread pool."""
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SHARDED = "_fsdp_wrapped_module"
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", _SHARDED)
+
+
+class Module(nn.Module):
+    """A module that keeps its buffers from half precision, and sees a state before loading it."""
+
+    _version = 3  # Goes into each state's metadata. Version 0.1 had 1, and a batch norm has 2.
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
+        """May change ``state``, or refuse it with a ValueError."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        try:
+            self._before_loading(state, prefix, metadata.get("version"))
+        except ValueError as error:
+            *_, errors = others  # They are raised together, even with `strict=False`.
+            errors.append(f"{prefix[:-1] or type(self).__name__}: {error}")
+        else:
+            super()._load_from_state_dict(state, prefix, metadata, *others)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keeping_digits(x: Tensor) -> Tensor:
+            new = fn(x)
+            narrowed = is_narrow(new) and any(x is each for each in buffers(self).values())
+            return x.to(new.device, torch.float32) if narrowed else new
+
+        return super()._apply(keeping_digits, recurse)
+
+
+def is_narrow(x: Tensor) -> bool:
+    return bool(x.is_floating_point() and x.element_size() < 4)
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers, whose values may be None."""
+    return module._buffers  # type: ignore[no-any-return]
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Unlike ``named_children``, this lists a shared child under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def has_hooks(module: nn.Module, *, backward: bool = True) -> bool:
+    return any(getattr(module, hooks) for hooks in _HOOKS[: 4 if backward else 2])
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """The module to which one of PyTorch's wrappers passes its arguments."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module.module
+    return next((child for name, child in children(module).items() if name in _WRAPPED), None)
+
+
+def cannot_be_copied(module: nn.Module) -> bool:
+    """Whether this wrapper holds compiled code, or only one process's share of the work."""
+    parallel = isinstance(module, nn.parallel.DistributedDataParallel)
+    return parallel or any(name in children(module) for name in ("_orig_mod", _SHARDED))
+
+
+def traceable_sum(x: Tensor, group_name: str) -> Tensor:
+    """The sum over a process group, in a form that ``torch.compile`` can record."""
+    from torch.distributed._functional_collectives import all_reduce, wait_tensor
+
+    return wait_tensor(all_reduce(x, "sum", group_name))
+
+
+def is_from_pretrained(x: Tensor | None) -> bool:
+    """Whether Hugging Face's ``from_pretrained`` has read this tensor from a checkpoint."""
+    return getattr(x, "_is_hf_initialized", False)
 
 
 def in_forward_mode() -> bool:

@@ -15,7 +15,6 @@ The passes are in `bwref._passes`, and the two steps between them in `bwref._bat
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,8 +30,6 @@ from bwref._batch.settings import Settings
 from bwref._matrices.moments import SplitMoments, across_replicas
 from bwref._matrices.solve import is_tolerant
 from bwref._passes import SWITCH, Held, choose
-from bwref._passes.fused import FusedPasses
-from bwref._passes.fused.small import SmallFunction
 
 _MOST_PLANS = 512
 _plans: dict[Any, "Plan"] = {}
@@ -118,14 +115,8 @@ class Plan:
 
         # The small matrices of a half-precision batch are in float32, and so can still be fused.
         wide = xp.float32 if dtype in xp.half_types else dtype
-        runner = choose(xp, x, wide, groups.size, watched=watched).runner
-        runner = runner if runner and runner.runs_programs and groups.size > 1 else None
-
-        def small(function: Callable[..., Any], *constants: Any) -> Callable[..., Any]:
-            if runner:
-                return SmallFunction(runner, xp, groups, function, *constants)
-            return partial(function, xp, *constants)
-
+        for_small = choose(xp, x, wide, groups.size, watched=watched)
+        small = partial(for_small.small_function, xp, groups)
         # With no momentum in them, these two need no new recording when it follows a schedule.
         method = replace(settings, momentum=0)
         self._solve = small(between.solve, method)
@@ -134,7 +125,8 @@ class Plan:
 
         # PyTorch cannot see into a kernel, so its second derivatives need a plan without any.
         self._without_kernels = None
-        if not watched and (runner or choice.runner):
+        self._holds_input = choice.runner is not None
+        if not watched and (choice.runner or for_small.runner):
             self._without_kernels = Plan(xp, settings, x, weight, dtype, watched=True)
 
     def train(
@@ -201,7 +193,7 @@ class Plan:
     def _prepared_again(self, plain: "Plan", saved: Saved, replicas: Replicas | None) -> Saved:
         """``saved`` by the ``plain`` plan, so that the framework knows how it came from x."""
         held, moments, _, weight, bias = saved
-        if isinstance(self.passes, FusedPasses):
+        if self._holds_input:
             return plain.prepare(held.x, weight, bias, held.mask, replicas)[0]
         return saved._replace(matrices=plain._solve(moments, weight)[-1])
 

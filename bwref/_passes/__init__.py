@@ -1,6 +1,8 @@
 """Everything that reads activations. This is the one place that chooses an implementation."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import array_api_compat
@@ -9,6 +11,7 @@ from bwref._arrays.checks import check_choice
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._passes.fused import FusedPasses, Runner
+from bwref._passes.fused.small import SmallFunction
 from bwref._passes.portable import PortablePasses
 from bwref._passes.portable.per_example import apply_per_example
 from bwref._passes.protocol import Held, Passes, Unavailable
@@ -44,6 +47,14 @@ class Choice(NamedTuple):
             return FusedPasses(self.runner, xp, x, axis, groups, blocks)
         layout = {"accelerated": self.accelerated, "narrow": self.narrow}
         return PortablePasses(xp, x, axis, groups, blocks, **layout)
+
+    def small_function(
+        self, xp: Namespace, groups: Groups, function: Callable[..., Any], *constants: Any
+    ) -> Callable[..., Any]:
+        """``partial(function, xp, *constants)`` on small matrices, as one kernel if it can be."""
+        if self.runner and self.runner.runs_programs and groups.size > 1:
+            return SmallFunction(self.runner, xp, groups, function, *constants)
+        return partial(function, xp, *constants)
 
 
 def choose(

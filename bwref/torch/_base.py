@@ -6,10 +6,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from bwref._arrays import torch_private
 from bwref._arrays.checks import check_number
 from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon
 from bwref._matrices.methods import canonical_name
-from bwref.torch import _private, _record
+from bwref.torch import _record
 from bwref.torch._calls import wide
 
 
@@ -22,7 +23,7 @@ class _Connection(NamedTuple):
         return self
 
 
-class Norm(_private.Module):
+class Norm(torch_private.Module):
     """A leaf for ``torch.fx``, whose state names its method."""
 
     def __init__(self, method: str | None, eps: float | None) -> None:
@@ -55,7 +56,7 @@ class Norm(_private.Module):
         self.register_buffer(_record.name(self._method), torch.zeros((), device=device))
 
     def _switch_to(self, method: str) -> None:
-        buffers = _private.buffers(self)
+        buffers = torch_private.buffers(self)
         buffers[_record.name(method)] = buffers.pop(_record.name(self._method))
         self._method = method
 
@@ -95,7 +96,7 @@ class Norm(_private.Module):
 
     def _as_leaf(self, input: Any, mask: Any) -> Any:
         """Stay one node of a ``torch.fx`` graph, as the modules of ``torch.nn`` do."""
-        if _private.has_hooks(self, backward=False):
+        if torch_private.has_hooks(self, backward=False):
             raise RuntimeError("torch.fx would run this module's hooks twice. Make it a leaf.")
         path, arguments = input.tracer.path_of_module(self), {} if mask is None else {"mask": mask}
         return input.tracer.create_proxy("call_module", path, (input,), arguments)
@@ -127,7 +128,7 @@ _NO_VARIANCES = (
 _WIDE_VALUES: WeakKeyDictionary[nn.Module, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
-class RunningNorm(Norm, _private.BatchNorm):
+class RunningNorm(Norm, torch_private.BatchNorm):
     """A norm with running statistics, which stay in float32 or wider.
 
     It is one of PyTorch's batch norms, so that the tools which reset or freeze those find it. The
@@ -187,10 +188,10 @@ class RunningNorm(Norm, _private.BatchNorm):
 
     def _widen(self) -> None:
         """Undo a cast to half precision, which is too coarse to keep a covariance definite."""
-        if self.running_mean is None or not _private.is_narrow(self.running_mean):
+        if self.running_mean is None or not torch_private.is_narrow(self.running_mean):
             return
         for buffer, before in _WIDE_VALUES.get(self, ()):
-            if _private.is_narrow(buffer):
+            if torch_private.is_narrow(buffer):
                 before = before.to(buffer.device, wide(before.dtype))
                 # What has been written since is newer than the values from before the cast.
                 buffer.data = torch.where(before.to(buffer.dtype) == buffer, before, buffer)

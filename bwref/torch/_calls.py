@@ -10,11 +10,11 @@ from torch import Tensor
 from bwref._arrays.checks import check_axis, check_number, refuse
 from bwref._arrays.namespaces import Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, linked_replicas
+from bwref._arrays.torch_private import traceable_sum
 from bwref._batch import step
 from bwref._batch.plan import plan_for
 from bwref._batch.running import RunningState
 from bwref._batch.settings import Settings, few_samples_for_layer
-from bwref.torch._private import traceable_sum
 
 
 class Options(NamedTuple):
@@ -56,7 +56,9 @@ _checked_once = lru_cache(256)(checked)
 def settings_of(options: Options) -> Settings:
     # A compiler makes a symbol of a number that has changed between calls.
     plain = {torch.SymFloat: float, torch.SymInt: int}
-    return _checked_once(Options(*[plain[type(x)](x) if type(x) in plain else x for x in options]))
+    return _checked_once(
+        Options._make([plain[type(x)](x) if type(x) in plain else x for x in options])
+    )
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

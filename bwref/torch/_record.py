@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bwref._arrays import torch_private
 from bwref._batch.defaults import method_after_loading
 from bwref._matrices.methods import METHODS
-from bwref.torch import _private
 
 _START = "method_"
 
@@ -71,8 +71,8 @@ def check_assigned(module: Any, record: Tensor | None) -> None:
 
     It does not show which record the file had instead, so the module cannot take that on.
     """
-    loaded = [_private.is_from_pretrained(x) for x in _learned(module).values()]
-    lacks_record = loaded and all(loaded) and not _private.is_from_pretrained(record)
+    loaded = [torch_private.is_from_pretrained(x) for x in _learned(module).values()]
+    lacks_record = loaded and all(loaded) and not torch_private.is_from_pretrained(record)
     if lacks_record and module._method_is_default:
         raise ValueError(
             f"This checkpoint does not name the default method, {module.method!r}. Build the "

@@ -10,7 +10,7 @@ from array_api_compat import torch as compat
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from bwref._arrays import torch_private as private
+from bwref._arrays import torch_private
 from bwref._arrays.namespaces.default import Array, DefaultNamespace
 from bwref._arrays.namespaces.protocols import Watcher
 from bwref._arrays.nests import Structure, flatten, unflatten
@@ -28,7 +28,7 @@ class _Rule:
     def output(self, saved: Any) -> Array:
         result = self.forward(saved)
         # Autograd forbids changing a view made in here in place, as `relu_` would.
-        return result.detach() if private.is_view(result) else result
+        return result.detach() if torch_private.is_view(result) else result
 
     def keep(self, ctx: Any, tensors: Sequence[Array]) -> None:
         ctx.rule = self
@@ -106,14 +106,16 @@ class TorchNamespace(DefaultNamespace):
         # TorchScript and an exported program cannot hold a Python function, and the rules are for
         # reverse mode only.
         self.custom_gradients = not (
-            torch.jit.is_tracing() or torch.compiler.is_exporting() or private.in_forward_mode()
+            torch.jit.is_tracing()
+            or torch.compiler.is_exporting()
+            or torch_private.in_forward_mode()
         )
 
     def watcher(self, arrays: Any) -> Watcher:
-        if not self.custom_gradients or private.is_transforming():
+        if not self.custom_gradients or torch_private.is_transforming():
             return "tracer"
         tensors = flatten(arrays)[0]
-        if not private.hold_their_values(tensors, self._device):
+        if not torch_private.hold_their_values(tensors, self._device):
             return "tracer"
         records = torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
         return "autograd" if records else "nothing"
@@ -234,7 +236,9 @@ class TorchNamespace(DefaultNamespace):
             return forward(saved)
         tensors, structure = flatten(saved)
         rule = _Rule(forward, backward, structure, len(primals))
-        if private.is_transforming() or not private.hold_their_values(primals, self._device):
+        if torch_private.is_transforming() or not torch_private.hold_their_values(
+            primals, self._device
+        ):
             result = _WithGradientTransformed.apply(rule, *primals, *tensors)
         else:
             result = _WithGradient.apply(rule, saved, tensors, *primals)

@@ -10,7 +10,7 @@ kernel without them still does.
 from functools import partial
 from typing import Any, NamedTuple
 
-from bwref._arrays.namespaces import Arithmetic, Array
+from bwref._arrays.namespaces import Array, Namespace
 from bwref._matrices.methods.base import Method
 
 
@@ -27,7 +27,7 @@ def on_correlation(method: Method) -> Method:
 
 
 def _forward(
-    method: Method, xp: Arithmetic, covariance: Array, iterations: int
+    method: Method, xp: Namespace, covariance: Array, iterations: int
 ) -> tuple[Array, _Saved]:
     identity = xp.identity(covariance.shape[-1], covariance)
     # Computed in float32, R would gather more rounding errors than its ridge covers.
@@ -46,7 +46,7 @@ def _forward(
     return whitening, _Saved(column * unit, correlation, whitening, inner)
 
 
-def _backward(method: Method, xp: Arithmetic, d_whitening: Array, saved: _Saved) -> Array:
+def _backward(method: Method, xp: Namespace, d_whitening: Array, saved: _Saved) -> Array:
     """``dΣ = s (dR − diag(d log s) / 2) s``, where s reaches the loss through both R and G."""
     scales, correlation, whitening, inner = saved
     column = xp.sum(scales, axis=-1, keepdims=True)

@@ -25,7 +25,7 @@ class Runner:
         call, shapes = library.Call(self.instruction_set, job), job.shapes
 
         def run(*operands: Any) -> tuple[Any, ...]:
-            arrays = [None if x is None else np.require(x, requirements="CA") for x in operands]
+            arrays = [None if x is None else np.require(x, None, ("C", "A")) for x in operands]
             results = tuple(np.empty(shape, np.float32) for shape in shapes)
             addresses = [None if x is None else x.ctypes.data for x in (*arrays, *results)]
             call.run(addresses, min((blas.num_threads for blas in _blas()), default=1), None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from bwref._arrays.torch_private import LIBRARY_PATH
 from bwref._passes.cpu import library
 from bwref._passes.fused import Kernel, Operation
 from bwref._passes.fused.programs import Program
@@ -41,4 +42,4 @@ def obstacle(x: Any, instruction_set: str) -> str | None:
 @cache
 def _openmp() -> Any:
     """PyTorch's own pool, if that is OpenMP's. Its idle threads spin, and would delay others."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return getattr(ctypes.CDLL(LIBRARY_PATH), "GOMP_parallel", None)

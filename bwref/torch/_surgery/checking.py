@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bwref.torch._private import tree_leaves
+from bwref._arrays.torch_private import tree_leaves
 from bwref.torch._surgery.data import Call
 from bwref.torch._surgery.tree import label
 from bwref.torch._surgery.watching import at_inference, watching

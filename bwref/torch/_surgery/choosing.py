@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from bwref._arrays.checks import listing
-from bwref.torch._private import BatchNorm, Dropout, FusedModule
+from bwref._arrays.torch_private import BatchNorm, Dropout, FusedModule
 from bwref.torch._surgery import graph, norms, tree
 
 _REARRANGING_MODULES = (nn.Identity, nn.Flatten, nn.Unflatten)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bwref._arrays.checks import check_count
-from bwref.torch._private import tree_leaves, tree_map, wrapped
+from bwref._arrays.torch_private import tree_leaves, tree_map, wrapped
 
 
 class Call(NamedTuple):

@@ -9,8 +9,8 @@ from weakref import ref
 from torch import Tensor, fx, nn, random
 from torch.overrides import TorchFunctionMode
 
+from bwref._arrays.torch_private import BatchNorm, children, tree_leaves
 from bwref.torch._module import BatchWhitening
-from bwref.torch._private import BatchNorm, children, tree_leaves
 from bwref.torch._surgery import tree
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

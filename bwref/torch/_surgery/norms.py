@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
+from bwref._arrays.torch_private import BatchNorm
 from bwref._batch import step
 from bwref._batch.running import estimated_whitening, state_of
 from bwref._matrices.moments import Moments
@@ -14,7 +15,6 @@ from bwref.torch._base import RunningNorm
 from bwref.torch._calls import Batch, Options, settings_of, wide
 from bwref.torch._family import SwitchableWhitening
 from bwref.torch._module import BatchWhitening
-from bwref.torch._private import BatchNorm
 
 _PLAIN = (
     BatchNorm.forward,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from bwref._arrays.checks import listing
-from bwref.torch._private import BatchNorm
+from bwref._arrays.torch_private import BatchNorm
 from bwref.torch._surgery import norms, statistics, tree
 from bwref.torch._surgery.data import calls
 

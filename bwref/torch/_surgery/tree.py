@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from bwref.torch import _private
+from bwref._arrays import torch_private
 
 
 def require_module(module: Any) -> None:
@@ -33,7 +33,7 @@ def extras(module: nn.Module) -> str | None:
         return "a parametrization"
     if "forward" in vars(module):
         return "a `forward` of its own"
-    return "hooks" if _private.has_hooks(module) else None
+    return "hooks" if torch_private.has_hooks(module) else None
 
 
 def rebuilt(
@@ -47,7 +47,7 @@ def rebuilt(
     memo.update({id(old): new for old, new in replacements.items()})
     inside = {id(x) for x in (*module.modules(), *module.parameters())}
     for path, each in module.named_modules():
-        if _private.cannot_be_copied(each):
+        if torch_private.cannot_be_copied(each):
             raise ValueError(
                 f"{label(path, each)} cannot be copied. Pass the module that it wraps."
             )
@@ -56,7 +56,9 @@ def rebuilt(
                 memo[id(value)] = value
             elif isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()  # left by a call, and refused by deepcopy
-            elif name != _private.COMPILED_CALL and any(id(x) in inside for x in _captured(value)):
+            elif name != torch_private.COMPILED_CALL and any(
+                id(x) in inside for x in _captured(value)
+            ):
                 raise ValueError(
                     f"{label(path, each)} holds a function in `{name}` that refers to the "
                     "original, and so would run that in the copy too. Make it a method."

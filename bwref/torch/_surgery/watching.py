@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from bwref.torch import _private
+from bwref._arrays import torch_private
 
 
 @contextmanager
 def at_inference(module: nn.Module) -> Iterator[None]:
     """A scope without dropout, gradients or compilation. It restores flags, buffers and seeds."""
     modes = {each: each.training for each in module.modules()}
-    tables = {each: dict(_private.buffers(each)) for each in modes}
+    tables = {each: dict(torch_private.buffers(each)) for each in modes}
     buffers = [(x, x.clone()) for x in module.buffers()]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
@@ -24,7 +24,9 @@ def at_inference(module: nn.Module) -> Iterator[None]:
         finally:
             for each, mode in modes.items():
                 each.training = mode
-                _private.buffers(each).update(tables[each])  # A call may have assigned new ones.
+                torch_private.buffers(each).update(
+                    tables[each]
+                )  # A call may have assigned new ones.
             for buffer, value in buffers:
                 if buffer.shape != value.shape:  # A quantization observer sizes its own.
                     buffer.data = value
