@@ -57,7 +57,7 @@ class TensorFlowNamespace(DefaultNamespace):
         on_tpu = isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy)
         on_tpu = on_tpu or bool(tf.config.get_visible_devices("TPU"))
         self.accelerated = (self._on_gpu or on_tpu) and not exact
-        self._has_xla_dot = self.engine == "xla" and self.custom_gradients and private.has_xla_dot()
+        self._uses_xla_dot = self.engine == "xla" and self.custom_gradients
         if reduced and on_tpu:
             warnings.warn(
                 "On a TPU, TensorFlow multiplies float32 in bfloat16, which is too coarse for "
@@ -135,10 +135,10 @@ class TensorFlowNamespace(DefaultNamespace):
         return super().sum_rows(x)
 
     def product(self, a: Array, b: Array) -> Array:
-        return _xla_dot(a, b) if self._has_xla_dot and a.dtype in self.half_types else a @ b
+        return _xla_dot(a, b) if self._uses_xla_dot and a.dtype in self.half_types else a @ b
 
     def gram(self, a: Array, b: Array) -> Array:
-        if self._has_xla_dot and a.dtype in self.half_types:
+        if self._uses_xla_dot and a.dtype in self.half_types:
             return _xla_dot(self.matrix_transpose(a), b)
         return tf.matmul(*self._summable(a, b), transpose_a=True)
 
@@ -153,18 +153,18 @@ class TensorFlowNamespace(DefaultNamespace):
         return sum(others, tf.nn.bias_add(first, bias))
 
     def multi_dot(self, *matrices: Array) -> Array:
-        if self.tf32 and self._has_xla_dot and matrices[0].dtype == tf.float32:
+        if self.tf32 and self._uses_xla_dot and matrices[0].dtype == tf.float32:
             return reduce(_xla_dot, matrices)
         return super().multi_dot(*matrices)
 
     def for_multi_dot(self, matrices: Array) -> Array:
-        return matrices if self._has_xla_dot else super().for_multi_dot(matrices)
+        return matrices if self._uses_xla_dot else super().for_multi_dot(matrices)
 
     def avoids_eigh(self, size: int) -> bool:
         return self.engine == "xla"  # which has only a loop of Jacobi rotations
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        if not (tf.inside_function() and private.in_xla(must_know=True)):
+        if not (tf.inside_function() and private.in_xla()):
             return super().eigh(matrices)
         # XLA would stop its Jacobi sweeps at 1e-6 of the matrix's norm, even in float64, which
         # leaves small eigenvalues wrong.

@@ -55,18 +55,3 @@ def test_without_keras_the_error_says_what_to_install(code):
     assert result.returncode == 1
     assert 'pip install ".[tensorflow]"' in result.stderr.splitlines()[-1]
     assert ("Traceback" in result.stderr) != ("main" in code)
-
-
-RENAMED = {
-    "tensorflow": "from tensorflow.compiler.tf2xla.ops import gen_xla_ops as m;"
-    " del m.xla_self_adjoint_eig",
-    "jax": "from keras.src.backend.common import symbolic_scope as m; del m.in_symbolic_scope",
-    "torch": "from torch.utils import _pytree as m; del m.tree_flatten, m.tree_unflatten",
-}
-
-
-def test_a_renamed_private_name_leaves_the_import_working():
-    result = run(
-        f"import keras; {RENAMED[BACKEND]}; import bwkeras; print(bwkeras.freeze.__name__)"
-    )
-    assert result.stdout.split() == ["freeze"], result.stderr

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.namespaces.protocols import Engine, Watcher
+from bwref._arrays.nests import flatten
 
 T = TypeVar("T")
 Array = Any  # In here an array is its library's own, with whatever else that offers.
@@ -37,7 +38,7 @@ class DefaultNamespace:
         return hash(type(self))
 
     def watcher(self, arrays: Any) -> Watcher:
-        return "nothing" if array_api_compat.is_numpy_namespace(self._module) else "tracer"
+        return "nothing" if isinstance(flatten(arrays)[0][0], np.ndarray) else "tracer"
 
     def run_step(
         self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any
