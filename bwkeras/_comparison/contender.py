@@ -2,37 +2,27 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from bwkeras._backends import backend, keras_private
-from bwkeras._comparison.feeds import Feed
+from bwkeras._comparison import scoring
+from bwkeras._comparison.feeds import Reading
 from bwkeras._comparison.recipe import Recipe
+from bwkeras._comparison.runs import Epoch, Trial
 from bwkeras._inspect.layers import to_numpy
 
 
 class Inputs(NamedTuple):
-    """What `fit` and `evaluate` are given, and the feed behind the first if there is one."""
+    """The data of the runs with one seed."""
 
-    feed: Feed | None
-    training: Any
-    validation: Any
-    test: Any
-
-
-class Epoch(NamedTuple):
-    steps: int
-    seconds: float  # of training, without validation
-    score: float  # on the validation data
-    training_loss: float
-    training_score: float
-
-    @property
-    def diverged(self) -> bool:
-        return not math.isfinite(self.score + self.training_loss)
+    training: Reading
+    sample: Sequence[Any]  # batches of training inputs, to recalibrate on
+    validation: Reading
+    test: Reading | None
 
 
 class Contender:
@@ -43,14 +33,33 @@ class Contender:
         self.metric = "loss"
         self.rises: bool | None = False
 
+    def check_data(self, inputs: Inputs) -> None:
+        """Refuse NaN and infinity in the data, unless the model and its loss cope with them."""
+        model = self._model
+        for data in filter(None, (inputs.validation, inputs.test, inputs.training)):
+            step = model.train_on_batch if data is inputs.training else model.test_on_batch
+            for part, batch in data.non_finite_batches():
+                self._restart(factor=0, seed=0)
+                model.reset_metrics()
+                with backend.seeded(0):
+                    loss = step(*batch, return_dict=True)["loss"]
+                if not all(np.isfinite(each).all() for each in (loss, *model.get_weights())):
+                    raise ValueError(
+                        f"`{data.name}` has NaN or infinity in its {part}, which the model cannot "
+                        "take. Drop those examples, or fill in the values."
+                    )
+
     def warm_up(self, inputs: Inputs) -> None:
         """Take one step, which traces it, finds what does not fit, and names the first metric."""
         model = self._model
+        self._restart(factor=0, seed=0)
         with backend.seeded(0):
-            history = model.fit(inputs.training, steps_per_epoch=1, shuffle=False, verbose=0)
-            for data in (inputs.validation, inputs.test):
-                if data is not None:
-                    model.evaluate(data, steps=1, verbose=0)
+            history = model.fit(
+                inputs.training.for_keras, steps_per_epoch=1, shuffle=False, verbose=0
+            )
+            for data in filter(None, (inputs.validation, inputs.test)):
+                model.evaluate(data.for_keras, steps=1, verbose=0)
+        scoring.recalibrate(model, inputs.sample)
         if first := keras_private.first_metric(model):
             name, rises = first
             # With several outputs, the name of one comes first.
@@ -59,38 +68,59 @@ class Contender:
                 self.metric, self.rises = name if name in keys else keys[0], rises
 
     def train(
-        self, inputs: Inputs, factor: float, seed: int, epochs: int, report: Callable[[Epoch], None]
-    ) -> float | None:
-        """Train from the start, and ``report`` each epoch. Returns the score on any test data."""
+        self, inputs: Inputs, trial: Trial, epochs: int, report: Callable[[Epoch], None]
+    ) -> None:
+        """Train from the start, ``report`` each epoch, and fill in the trial's last fields."""
+        model = self._model
+
+        def end_epoch(index: int, steps: int, seconds: float, logs: Any) -> None:
+            if last := index + 1 == epochs:
+                # With `use_ema`, the weights that `fit` leaves are their moving averages.
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+            loss, training_score = (scoring.number(logs[key]) for key in ("loss", self.metric))
+            # Training goes on from its own statistics, which `renorm` reads.
+            with scoring.restoring(model.non_trainable_weights):
+                score = self._validate(inputs) if math.isfinite(loss) else math.nan
+                report(epoch := Epoch(steps, seconds, score, loss, training_score))
+                model.stop_training = epoch.diverged
+                if last and not epoch.diverged:
+                    trial.test_score = self._score(inputs.test) if inputs.test else None
+                    batches, length = inputs.validation.batches()
+                    trial.jackknife = scoring.jackknife(model, self.metric, batches, length)
+
+        self._restart(trial.factor, trial.seed)
+        callbacks = [_Clock(inputs.training, end_epoch)]
+        with backend.seeded(trial.seed):
+            data = inputs.training.for_keras
+            model.fit(data, epochs=epochs, shuffle=False, callbacks=callbacks, verbose=0)
+
+    def _restart(self, factor: float, seed: int) -> None:
         for variable, value in self._start:
             is_seed = variable.name == "seed_generator_state"
             # A copy, since JAX may use the array's memory and then overwrite it.
             variable.assign(value ^ np.array([seed, 0], value.dtype) if is_seed else value.copy())
         self._set_factor(factor)
-        clock = _Clock(inputs.feed, self.metric, report)
-        with backend.seeded(seed):
-            self._model.fit(
-                inputs.training,
-                epochs=epochs,
-                validation_data=inputs.validation,
-                shuffle=False,
-                callbacks=[clock],
-                verbose=0,
-            )
-            if inputs.test is None or clock.diverged:
-                return None
-            logs = self._model.evaluate(inputs.test, verbose=0, return_dict=True)
-        return _number(logs[self.metric])
+
+    def _validate(self, inputs: Inputs) -> float:
+        try:
+            scoring.recalibrate(self._model, inputs.sample)
+        except ValueError:  # It worked in `warm_up`, so the activations have overflowed.
+            return math.nan
+        return self._score(inputs.validation)
+
+    def _score(self, data: Reading) -> float:
+        logs = self._model.evaluate(data.for_keras, verbose=0, return_dict=True)
+        # A metric such as accuracy stays finite when the outputs do not.
+        return scoring.number(logs[self.metric]) if math.isfinite(logs["loss"]) else math.nan
 
 
 class _Clock(keras.callbacks.Callback):
-    """Times and scores each epoch, and ends a run that has diverged."""
+    """Times each epoch's training, and then calls ``end_epoch(index, steps, seconds, logs)``."""
 
-    def __init__(self, feed: Feed | None, metric: str, report: Callable[[Epoch], None]) -> None:
+    def __init__(self, data: Reading, end_epoch: Callable[[int, int, float, Any], None]) -> None:
         super().__init__()
-        self._feed, self._metric, self._report = feed, metric, report
-        self._steps, self._start, self._seconds, self.diverged = 0, 0.0, 0.0, False
-        if feed is None:  # Any hook on batches makes each step wait for the device.
+        self._feed, self._end_epoch, self._steps, self._start = data.feed, end_epoch, 0, 0.0
+        if self._feed is None:  # Any hook on batches makes each step wait for the device.
             self.on_train_batch_end = self._count
 
     def _count(self, batch: int, logs: Any = None) -> None:
@@ -101,20 +131,6 @@ class _Clock(keras.callbacks.Callback):
             self._feed.epoch, self._steps = epoch, len(self._feed)
         self._start = time.perf_counter()
 
-    def on_test_begin(self, logs: Any = None) -> None:
-        to_numpy(self.model.optimizer.iterations)  # The last steps may still be on their way.
-        self._seconds = time.perf_counter() - self._start
-
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        values = (_number(logs[key]) for key in (f"val_{self._metric}", "loss", self._metric))
-        done = Epoch(self._steps, self._seconds, *values)
-        # A metric such as accuracy stays finite when the outputs do not.
-        if not math.isfinite(_number(logs["val_loss"])):
-            done = done._replace(score=math.nan)
-        self.diverged = self.model.stop_training = done.diverged
-        self._report(done)
-
-
-def _number(value: Any) -> float:
-    """A metric with one value for each class counts by their mean."""
-    return float(np.mean(to_numpy(value)))
+        to_numpy(self.model.optimizer.iterations)  # The last steps may still be on their way.
+        self._end_epoch(epoch, self._steps, time.perf_counter() - self._start, logs)

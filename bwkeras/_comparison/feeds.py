@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import keras
 import numpy as np
 
 from bwkeras._backends import streams
+from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect import inputs as model_inputs
 from bwkeras._inspect.layers import to_numpy
@@ -19,20 +20,63 @@ from bwkeras._inspect.layers import to_numpy
 MAX_RECORDED_BYTES = 2**32
 """The most that is written to a temporary file, for all the epochs of one stream."""
 
+SAMPLE_SIZE = 4096
+"""How many training examples the statistics are recalibrated on."""
+
 
 class Feed(keras.utils.PyDataset):
     """Batches by epoch and index. Whoever trains on it sets `epoch`."""
 
-    def __init__(self, batch: Callable[[int, int], Any], length: int, examples: int) -> None:
+    def __init__(self, batch: Callable[[int, int], Any], length: int) -> None:
         super().__init__()
-        self._batch, self._length = batch, length
-        self.examples, self.epoch = examples, 0
+        self._batch, self._length, self.epoch = batch, length, 0
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
         return self._batch(self.epoch, index)
+
+
+class Reading(NamedTuple):
+    """A `Source` as the runs with one seed get it."""
+
+    name: str
+    feed: Feed | None  # None for a stream that is too large to record
+    for_keras: Any  # what `fit` and `evaluate` are given
+
+    def batches(self) -> Stream:
+        """One epoch, as tuples ``(x, y, sample_weight)`` or shorter ones."""
+        batches, length = streams.read(self.for_keras if self.feed is None else self.feed)
+        return Stream(map(_plain_parts, batches), length)
+
+    def non_finite_batches(self) -> Iterator[tuple[str, Any]]:
+        """Each batch with NaN or infinity, after the name of the part that holds it."""
+        for batch in self.batches().batches:
+            for name, part in zip(("inputs", "labels", "sample weights"), batch, strict=False):
+                arrays = (x for x in model_data.leaves(part) if isinstance(x, np.ndarray))
+                if not all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f"):
+                    yield name, batch
+
+    def sample(self, model: keras.Model) -> list[Any]:
+        """The inputs of about `SAMPLE_SIZE` examples, in batches."""
+
+        def inputs() -> Iterator[Any]:
+            if (feed := self.feed) is None:
+                batches = self.batches().batches
+            else:  # From all over the epoch, since a stream may be in order.
+                order = _orders(len(feed), None if model_inputs.is_stateful(model) else 0)(0)
+                batches = (feed[int(index)] for index in order)
+            count = 0
+            while count < SAMPLE_SIZE and (batch := next(batches, None)) is not None:
+                count += int(model_data.leaves(batch)[0].shape[0])
+                yield batch[0]
+
+        try:  # Recalibration is eager, so a few large batches are far quicker than many small.
+            joined = model_data.examples(model, inputs(), SAMPLE_SIZE)
+        except (TypeError, ValueError):  # They are ragged, or padded to different lengths.
+            return list(inputs())
+        return list(model_data.batches(model, joined).batches)
 
 
 class Source:
@@ -49,33 +93,33 @@ class Source:
         if self.arrays is None:
             streams.read(data)
 
-    def feed(self, files: ExitStack, epochs: int, seed: int | None) -> Feed | None:
-        """In an order drawn from ``seed``, or its own for None. None if too large to record."""
+    def read(self, files: ExitStack, epochs: int, seed: int) -> Reading:
+        """In an order drawn from ``seed``, wherever `fit` would shuffle."""
+        feed = self._feed(files, epochs, seed)
+        for_keras = self.data if feed is None else streams.in_the_form_of(self.data, feed)
+        return Reading(self.name, feed, for_keras)
+
+    def _feed(self, files: ExitStack, epochs: int, seed: int) -> Feed | None:
         if self.arrays is None:
             return self._record(files.enter_context(tempfile.TemporaryFile()), epochs, seed)
         total, size = model_data.count(self.arrays), self._size
         if not total:
             raise ValueError(f"`{self.name}` holds no examples")
         order = _orders(total, None if self._stateful else seed)
+        arrays = keras.tree.lists_to_tuples(self.arrays)  # TensorFlow's batches can hold no list.
 
         def batch(epoch: int, index: int) -> Any:
-            return model_data.take(self.arrays, order(epoch)[index * size : (index + 1) * size])
+            return model_data.take(arrays, order(epoch)[index * size : (index + 1) * size])
 
-        return Feed(batch, -(-total // size), total)
+        return Feed(batch, -(-total // size))
 
-    def for_fit(self, feed: Feed | None) -> Any:
-        return self.data if feed is None else streams.in_the_form_of(self.data, feed)
-
-    def _record(self, file: IO[bytes], epochs: int, seed: int | None) -> Feed | None:
+    def _record(self, file: IO[bytes], epochs: int, seed: int) -> Feed | None:
         """A stream shuffles and augments in ways that cannot be seeded from outside."""
         spans: list[list[tuple[int, int]]] = []
-        examples = 0
         for epoch in range(epochs):
             spans.append([])
             for batch in self._one_pass():
-                parts = tuple(keras.tree.map_structure(_plain, part) for part in _parts(batch))
-                examples += 0 if epoch else int(model_data.leaves(parts)[0].shape[0])
-                spans[-1].append((file.tell(), file.write(pickle.dumps(parts))))
+                spans[-1].append((file.tell(), file.write(pickle.dumps(_plain_parts(batch)))))
                 if file.tell() > MAX_RECORDED_BYTES * (epoch + 1) / epochs:
                     file.truncate(0)
                     return None
@@ -93,7 +137,7 @@ class Source:
                 file.seek(start)
                 return pickle.loads(file.read(length))
 
-        return Feed(replay, len(spans[0]), examples)
+        return Feed(replay, len(spans[0]))
 
     def _one_pass(self) -> Iterator[Any]:
         has_hooks = isinstance(self.data, keras.utils.PyDataset)
@@ -120,8 +164,9 @@ def _orders(count: int, seed: int | None) -> Callable[[int], Any]:
     return order
 
 
-def _parts(batch: Any) -> tuple[Any, ...]:
-    return tuple(batch) if isinstance(batch, list | tuple) else (batch,)
+def _plain_parts(batch: Any) -> tuple[Any, ...]:
+    parts = batch if isinstance(batch, list | tuple) else (batch,)
+    return tuple(keras.tree.map_structure(_plain, part) for part in parts)
 
 
 def _plain(leaf: Any) -> Any:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from bwkeras._backends import keras_private
+from bwkeras._comparison.scoring import restoring
 from bwkeras._inspect.layers import find, to_numpy
 
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
@@ -83,14 +84,12 @@ class Recipe:
         """The copies use the model's own metrics, since not every metric can be made again."""
         given = keras.tree.flatten([self._arguments[k] for k in ("metrics", "weighted_metrics")])
         metrics = [each for each in given if isinstance(each, keras.Metric)]
-        before = [(v, np.array(to_numpy(v))) for metric in metrics for v in metric.variables]
-        try:
-            yield
-        finally:
-            for metric in metrics:
-                metric.reset_state()
-            for variable, value in before:
-                variable.assign(value)
+        with restoring(variable for metric in metrics for variable in metric.variables):
+            try:
+                yield
+            finally:
+                for metric in metrics:
+                    metric.reset_state()
 
 
 def _decimal(rate: Any) -> float:

@@ -3,6 +3,7 @@
 import json
 import math
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from html import escape
 from os import PathLike
@@ -10,7 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bwkeras import _tables
-from bwkeras._comparison.runs import Best, Run, by_factor, final_score
+from bwkeras._comparison import verdict
+from bwkeras._comparison.runs import (
+    Best,
+    Run,
+    Trial,
+    best_of_each,
+    by_factor,
+    direction,
+    final_score,
+)
 from bwref.internal import refuse
 
 if TYPE_CHECKING:
@@ -30,7 +40,8 @@ class Comparison:
         best: For ``"bn"`` and each candidate, its results at the rate with the best final score.
             Its ``score`` and ``learning_rate`` are NaN if it diverged at every rate.
         target: The score of batch normalization's best epoch, at its best rate.
-        winner: A key of ``best``, or None if it is too close to call.
+        winner: A key of ``best``, or None if it is too close to call, or if the best rate of the
+            norm that is behind is still at the edge of its grid.
         advice: What to do, in words.
         notes: What else bears on the result.
         runs: Every finished run's ``name``, ``rate_factor``, ``learning_rate``, ``seed``,
@@ -46,24 +57,25 @@ class Comparison:
         seeds: How many seeds finished.
         scores: The mean score after each epoch.
         test_score: The mean score on any ``test_data``.
-        seconds_per_step: The median over all its epochs, without validation.
+        seconds_per_step: The median over all its epochs, without recalibration and validation.
         steps_to_target: The steps until the first epoch that reaches ``target``, or None.
         seconds_to_target: The time of those steps.
         at_edge: Whether the factor is the lowest or the highest that was tried.
 
     Too close to call:
-        A lead must exceed chance. With several seeds that is a one-sided t-test at 95%, and for a
-        share such as accuracy also one standard error of the validation set. With one seed it is
-        two such standard errors, or 5% of any other score.
+        A lead must exceed the luck of the validation examples and that of the seeds, added in
+        squares. The first is two standard errors of the lead, whatever the metric, found by leaving
+        out each of 32 parts of the examples in turn. The second is a one-sided t-test at 95%. With
+        one seed it is 5% of the score, or of what a rising score lacks of 1 if that is less.
 
     Example:
         >>> import bwkeras, keras, numpy as np
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
         >>> model.compile("sgd", "mse", metrics=["mae"])
         >>> pair = (np.random.default_rng(0).normal(size=(96, 2)),) * 2
-        >>> result = bwkeras.compare(model, pair, pair, epochs=1, verbose=False)
+        >>> result = bwkeras.compare(model, pair, pair, epochs=1, rate_factors=[1], verbose=False)
         >>> result.metric, result.rises, list(result.best), len(result.runs)
-        ('mae', False, ['bn', 'itn'], 8)
+        ('mae', False, ['bn', 'itn-cor'], 2)
     """
 
     model: str
@@ -132,6 +144,36 @@ class Comparison:
             rows.append([name, *cells])
         title = f"Final validation {self.metric} of {self.model}, by learning rate"
         return [(title, grid), ("At each norm's best rate", rows)]
+
+
+def conclude(
+    trials: Sequence[Trial],
+    planned: int,
+    *,
+    model: str,
+    metric: str,
+    rises: bool | None,
+    rate: float,
+    max_extra_rates: int,
+    notes: Sequence[str],
+) -> Comparison:
+    """The result of the finished trials, whose factors multiply the learning rate ``rate``."""
+    notes, higher = list(notes), direction(trials, rises)
+    if interrupted := len(trials) < planned:
+        notes.append(f"Interrupted after {len(trials)} of {planned} runs.")
+    if rises is None:
+        notes.append(
+            f"A {'higher' if higher else 'lower'} {metric} is taken to be better, from how it "
+            "moved with the loss. Pass `mode` if that is wrong."
+        )
+    runs = tuple(trial.as_run(rate) for trial in trials)
+    best, target = best_of_each(runs, 1 if higher else -1)
+    winner, advice = verdict.judge(trials, best, metric, higher)
+    edges = verdict.edges(runs, best, None if interrupted else max_extra_rates)
+    advice = " ".join([advice, *edges])
+    return Comparison(
+        model, metric, higher, best, target, winner, advice, tuple(notes), runs, interrupted
+    )
 
 
 def _score(value: float) -> str:

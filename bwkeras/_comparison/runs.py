@@ -1,9 +1,11 @@
-"""What each run found, and each norm's best rate."""
+"""What each run found, and each norm's best rate. It knows no framework."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +42,58 @@ class Best:
     steps_to_target: int | None = None
     seconds_to_target: float | None = None
     at_edge: bool = False
+
+
+class Epoch(NamedTuple):
+    steps: int
+    seconds: float  # of training, without recalibration and validation
+    score: float  # on the validation data
+    training_loss: float
+    training_score: float
+
+    @property
+    def diverged(self) -> bool:
+        return not math.isfinite(self.score + self.training_loss)
+
+
+@dataclass
+class Trial:
+    """All that is measured in a run, filled in as it trains. `Run` is what the user gets of it."""
+
+    name: str
+    factor: float
+    seed: int
+    epochs: list[Epoch] = field(default_factory=list)
+    test_score: float | None = None
+    jackknife: tuple[float, ...] = ()
+    """The final score without each part of the validation data, which all runs divide alike."""
+
+    def as_run(self, rate: float) -> Run:
+        """``rate`` is the learning rate that the factor multiplies."""
+        return Run(
+            name=self.name,
+            rate_factor=self.factor,
+            learning_rate=float(f"{self.factor * rate:.12g}"),
+            seed=self.seed,
+            diverged=self.epochs[-1].diverged,
+            scores=tuple(epoch.score for epoch in self.epochs),
+            steps=tuple(itertools.accumulate(epoch.steps for epoch in self.epochs)),
+            seconds=tuple(itertools.accumulate(epoch.seconds for epoch in self.epochs)),
+            test_score=self.test_score,
+        )
+
+
+def direction(trials: Sequence[Trial], rises: bool | None) -> bool:
+    """Whether a higher score is better: ``rises``, or else whether it rose as the loss fell."""
+    if rises is not None:
+        return rises
+    epochs = [epoch for trial in trials for epoch in trial.epochs if not epoch.diverged]
+    if len(epochs) < 2:
+        return False
+    pairs = np.array([(epoch.training_loss, epoch.training_score) for epoch in epochs])
+    # By ranks, so that one run with a huge loss does not decide.
+    loss, score = pairs.argsort(axis=0, kind="stable").argsort(axis=0).T
+    return bool(np.sum((loss - loss.mean()) * score) < 0)
 
 
 def by_factor(runs: Sequence[Run], name: str) -> dict[float, list[Run]]:

@@ -2,13 +2,14 @@
 
 import json
 import math
+import time
 
 import keras
 import numpy as np
 import pytest
 
 import bwkeras
-from bwkeras._comparison import contender, feeds
+from bwkeras._comparison import contender, feeds, scoring
 from tests.support.harness import BACKEND
 from tests.support.oracle import assert_close
 
@@ -18,7 +19,9 @@ ROWS = 256
 
 def network(optimizer=None, *, before=(), **compiled):
     """A norm without weights, and then a linear layer that starts at zero."""
-    norm = keras.layers.BatchNormalization(momentum=0, epsilon=1e-9, center=False, scale=False)
+    norm = keras.layers.BatchNormalization(
+        momentum=0, epsilon=1e-9, center=False, scale=False, name="norm"
+    )
     dense = keras.layers.Dense(1, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((2,)), *before, norm, dense], name="line")
     model.compile(optimizer or keras.optimizers.SGD(0.05), **{"loss": "mse", **compiled})
@@ -101,10 +104,12 @@ def test_batch_norm_wins_where_whitening_weakens_the_signal():
     # One iteration leaves each of two white features with variance 25 / 32.
     candidates = {"<i>$\\x$": {"iterations": 1}}
     result = compare(network(), problem(0), candidates=candidates, rate_factors=[1, 3])
-    assert result.best["<i>$\\x$"].score == pytest.approx(descent([0.15] * 3, 25 / 32)[-1], 1e-3)
-    assert (result.winner, result.best["bn"].learning_rate) == ("bn", 0.15)
+    # Both grids grow to 9 times the rate, which is the best, and to 27 times, which overshoots.
+    assert [run.rate_factor for run in result.runs] == [1, 1, 3, 3, 9, 9, 27, 27]
+    assert result.best["<i>$\\x$"].score == pytest.approx(descent([0.45] * 3, 25 / 32)[-1], 1e-3)
+    assert (result.winner, result.best["bn"].learning_rate) == ("bn", 0.45)
     assert "keep batch normalization" in result.advice
-    assert "bn and <i>$\\x$ is at the edge of the grid: add a factor above 3" in result.advice
+    assert "edge" not in result.advice
     assert "<i>" not in result._repr_html_()
     result.plot().draw_without_rendering()
 
@@ -115,7 +120,8 @@ def test_a_schedule_of_the_users_own_is_scaled_whole():
         def __call__(self, step):
             return 0.1 - 0.04 * keras.ops.abs(keras.ops.cast(step, "float32") - 1)
 
-    result = compare(network(keras.optimizers.SGD(Tent())), problem(0), rate_factors=[0.5, 2])
+    model = network(keras.optimizers.SGD(Tent()))
+    result = compare(model, problem(0), rate_factors=[0.5, 2], max_extra_rates=0)
     for run in result.runs:
         rates = run.rate_factor * np.array([0.06, 0.1, 0.06])
         assert run.learning_rate == pytest.approx(rates[1])
@@ -152,8 +158,22 @@ def test_which_way_a_metric_of_the_users_own_goes(sign):
     def closeness(y, guess):
         return -sign * keras.ops.abs(y - guess)
 
-    result = compare(network(metrics=[closeness]), problem(0.9), rate_factors=[1, 6])
-    assert (result.rises, result.winner, result.best["zca"].rate_factor) == (sign > 0, "zca", 6)
+    model = network(metrics=[closeness])
+    result = compare(model, problem(0.9), rate_factors=[1, 6], max_extra_rates=0)
+    assert (result.rises, result.best["zca"].rate_factor) == (sign > 0, 6)
+    assert result.advice.startswith("There is no winner yet, since bn could catch up")
+
+
+@pytest.mark.slow
+def test_several_inputs_and_outputs_as_lists():
+    (x, y), inputs = problem(0.9), [keras.Input((1,)), keras.Input((1,))]
+    norm = keras.layers.BatchNormalization(epsilon=1e-9, center=False, scale=False)
+    features = norm(keras.layers.Concatenate()(inputs))
+    heads = [keras.layers.Dense(1, kernel_initializer="zeros")(features) for _ in range(2)]
+    model = keras.Model(inputs, heads)
+    model.compile(keras.optimizers.SGD(0.3), ["mse", "mse"])
+    result = compare(model, (np.hsplit(x, 2), [y, -y]), rate_factors=[1], epochs=1)
+    assert [run.scores[0] for run in result.runs] == pytest.approx([2 * 0.94**2, 2 * 0.4**2], 1e-3)
 
 
 class Reshuffled(keras.utils.PyDataset):
@@ -193,7 +213,7 @@ def test_runs_of_one_seed_share_their_batches_and_their_dropout(form):
         network(before=[keras.layers.Dropout(0.3)]),
         data,
         batch_size=64 if form == "arrays" else None,
-        candidates={"same": {"method": "bn"}},
+        candidates={"same": {"method": "bn", "layers": "norm"}},
         rate_factors=[1],
         seeds=2,
     )
@@ -208,7 +228,7 @@ def test_a_stream_too_large_to_record_is_read_as_it_is(monkeypatch):
     monkeypatch.setattr(feeds, "MAX_RECORDED_BYTES", 100)
     result = compare(network(), Reshuffled(*problem(0.9)), batch_size=None, rate_factors=[3])
     assert (result.runs[0].steps, result.winner) == ((4, 8, 12), "zca")
-    assert "their order differed" in result.notes[0]
+    assert "their order differed" in result.notes[-1]
 
 
 def test_an_interrupt_keeps_the_finished_runs(monkeypatch, capsys):
@@ -224,7 +244,134 @@ def test_an_interrupt_keeps_the_finished_runs(monkeypatch, capsys):
     result = compare(network(), problem(0.9), epochs=1, verbose=True)
     assert ([run.name for run in result.runs], result.interrupted) == (["bn", "zca", "bn"], True)
     assert "Interrupted after 3 of 8 runs" in str(result)
+    assert "limit" not in result.advice
     assert "Run 3 of 8: bn, rate × 1, seed 0, epoch 1: loss 0.9801" in capsys.readouterr().out
+
+
+def test_batch_norm_ties_with_itself_at_another_momentum(capsys):
+    x, y = problem(0.5)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization(epsilon=1e-9)])
+    model.layers[0].gamma.trainable = model.layers[0].beta.trainable = False
+    model.add(keras.layers.Dense(1, kernel_initializer="zeros"))
+    model.compile(keras.optimizers.SGD(0.3), "mse")
+    candidates = {"quick": {"method": "bn", "momentum": 0.0}}
+    # Statistics of the validation data would cancel its shift, and those that lag would add to it.
+    validation = (50 + 10 * (x + np.float32([1, 0])), y)
+    settings = {"candidates": candidates, "rate_factors": [1], "verbose": True}
+    result = compare(model, (50 + 10 * x, y), validation=validation, **settings)
+    learned = 1 - 0.7 ** np.arange(1, 4)  # of the true weights, which are 1 and −1
+    for run in result.runs:
+        assert run.scores == pytest.approx((1 - learned) ** 2 + learned**2, rel=1e-3)
+    assert result.winner is None
+    assert capsys.readouterr().out.count(", epoch ") == 6
+
+
+@pytest.mark.slow
+def test_recalibration_spares_frozen_norms_training_and_the_clock(monkeypatch):
+    def fresh():
+        frozen = keras.layers.BatchNormalization(trainable=False, name="frozen")
+        # Batch renormalization trains by its moving statistics.
+        norm = keras.layers.BatchNormalization(renorm=True, name="norm")
+        dense = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((2,)), frozen, norm, dense])
+        model.compile(keras.optimizers.SGD(0.001), "mse")
+        return model
+
+    x, y = problem(0.5)
+    model, x = fresh(), 1 + 2 * x
+    model.fit(x, y, ROWS, 3, 0)
+    inputs = x / np.sqrt(1 + 1e-3)
+    gamma, beta, kernel, bias = (np.array(weight.numpy()) for weight in model.trainable_weights)
+    outputs = ((inputs - inputs.mean(0)) / np.sqrt(inputs.var(0) + 1e-3) * gamma + beta) @ kernel
+
+    recalibrate, now, hours, frozen = scoring.recalibrate, time.perf_counter, [], []
+
+    def for_an_hour(copy, batches):
+        hours.append(recalibrate(copy, batches))
+        frozen.append(copy.get_layer("frozen").get_weights()[2:])
+
+    monkeypatch.setattr(scoring, "recalibrate", for_an_hour)
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + 3600 * len(hours))
+    with pytest.warns(UserWarning, match="renorm"):
+        result = compare(fresh(), (x, y), candidates={"a": {"layers": "norm"}}, rate_factors=[1])
+    assert result.best["bn"].score == pytest.approx(np.mean((outputs + bias - y) ** 2), rel=1e-4)
+    np.testing.assert_array_equal(frozen, [[[0, 0], [1, 1]]] * len(hours))
+    assert result.runs[0].seconds[-1] < 3600
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        keras.metrics.Recall,
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (
+                keras.metrics.Precision,
+                lambda: keras.metrics.F1Score(threshold=0.5),
+                keras.metrics.AUC,
+            )
+        ),
+    ],
+    ids=["recall", "precision", "F1", "AUC"],
+)
+def test_eight_hits_against_seven_are_too_close_to_call(metric):
+    # The model fires above 1. One iteration of ItN shrinks its input to 0.88, and so loses the
+    # positive at 1.1. Two more positives are always missed, and eight negatives always fire.
+    x, y = np.full((2000, 2), -3, "float32"), np.zeros((2000, 1), "float32")
+    x[:18, 0], y[:10] = [1.1, *[3] * 7, -3, -3, *[3] * 8], 1
+    model = network()
+    model.layers[-1].set_weights([np.float32([[200], [0]]), np.float32([-200])])
+    model.add(keras.layers.Activation("sigmoid"))
+    model.compile(keras.optimizers.SGD(1e-12), "mse", metrics=[metric()])
+    settings = {"candidates": {"itn": {"iterations": 1}}, "rate_factors": [1], "epochs": 1}
+    result = compare(model, problem(0), validation=(x, y), **settings)
+    assert result.best["bn"].score > result.best["itn"].score + 0.03
+    assert result.winner is None
+    assert "too close to call" in result.advice
+
+
+@pytest.mark.parametrize("size", [1, 8, 64])
+def test_the_scores_without_each_part_of_the_examples(size):
+    x, y = (part[:64] for part in problem(0.5))
+    model = network(metrics=[keras.metrics.RootMeanSquaredError("rmse")])
+    # Whatever the batches, examples i and i + 32 make up a part.
+    rows = np.arange(64).reshape(2, 32).T.reshape(-1, 2)
+    batches = {1: np.arange(64)[:, None], 8: rows.reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8)}
+    batches = [(x[each], y[each]) for each in batches.get(size, [np.arange(64)])]
+    found = scoring.jackknife(model, "rmse", batches, len(batches))
+    assert_close(found, [np.sqrt(np.mean(np.delete(y, part) ** 2)) for part in rows], 1e-5)
+
+
+def spoiled(part, value):
+    data = problem(0.5)
+    data[part][100, 0] = value
+    return data
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"validation": spoiled(0, np.nan)}, "`validation_data` has NaN or infinity in its inputs"),
+        ({"test_data": [spoiled(1, np.nan)] * 4}, "`test_data` has NaN or infinity in its labels"),
+        ({"data": spoiled(0, np.inf), "validation": problem(0)}, "`data` has NaN or infinity"),
+    ],
+    ids=["validation", "a stream", "training"],
+)
+def test_data_that_is_not_finite_is_refused_at_once(changes, message, monkeypatch):
+    monkeypatch.setattr(keras.Model, "fit", lambda *_, **__: pytest.fail("It trained."))
+    settings = {"data": problem(0), **changes}
+    with pytest.raises(ValueError, match=message):
+        compare(network(), settings.pop("data"), **settings)
+
+
+@pytest.mark.slow
+def test_labels_that_the_loss_skips_may_be_nan():
+    def where_known(y, guess):
+        return (keras.ops.nan_to_num(y) - guess) ** 2 * (1 - keras.ops.cast(y != y, "float32"))
+
+    data = spoiled(1, np.nan)
+    result = compare(network(loss=where_known), data, candidates=None, rate_factors=[3])
+    assert (list(result.best), result.winner) == (["bn", "itn-cor"], "itn-cor")
 
 
 class Drained:
@@ -265,6 +412,7 @@ def plain():
         ({"candidates": {"a": {"method": "zac"}}}, "method"),
         ({"rate_factors": [1, 0]}, "rate_factors"),
         ({"rate_factors": [math.nan]}, "rate_factors"),
+        ({"max_extra_rates": -1}, "max_extra_rates"),
         ({"epochs": 0}, "epochs"),
         ({"mode": "up"}, "mode"),
     ],
