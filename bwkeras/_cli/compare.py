@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.model
         else example.settings(arguments.epochs, arguments.batch_size)
     )
-    for name in ("epochs", "batch_size", "rate_factors", "seeds"):
+    for name in ("epochs", "batch_size", "rate_factors", "max_extra_rates", "seeds"):
         if (value := getattr(arguments, name)) is not None:
             settings[name] = value
     if arguments.norm:

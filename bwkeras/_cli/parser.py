@@ -11,6 +11,10 @@ from bwkeras._experiments import catalog
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.training.norms import NormSpec
 
+_NORMS = (
+    "METHOD or METHOD-GROUPSIZE, where METHOD is bn, pca, zca, cd, itn, pca-cor, zca-cor or itn-cor"
+)
+
 
 class UsageError(UserError):
     """A bad flag."""
@@ -75,7 +79,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=_norm,
-        help="the candidates, as METHOD or METHOD-GROUPSIZE (default: itn-64)",
+        help=f"the candidates, each {_NORMS} (default: itn-cor-64)",
     )
     parser.add_argument(
         "--epochs", type=_integer(1), metavar="N", help="the length of each run (default: 5)"
@@ -89,6 +93,12 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         type=_factor,
         metavar="FACTOR",
         help="multiples of the model's learning rate (default: 1/3 1 3 10)",
+    )
+    parser.add_argument(
+        "--max-extra-rates",
+        type=_integer(0),
+        metavar="N",
+        help="the most rates to add for a norm whose best is at the edge of the grid (default: 4)",
     )
     parser.add_argument(
         "--seeds", type=_integer(1), metavar="N", help="how often to repeat each run (default: 1)"
@@ -135,8 +145,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=_norm,
-        help="METHOD or METHOD-GROUPSIZE, where METHOD is bn, pca, zca, cd or itn "
-        f"(default: {' '.join(catalog.DEFAULT_NORMS)})",
+        help=f"{_NORMS} (default: {' '.join(catalog.DEFAULT_NORMS)})",
     )
     parser.add_argument(
         "--epochs",

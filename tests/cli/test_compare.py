@@ -34,10 +34,11 @@ def stored(name):
 @pytest.mark.parametrize("loss", ["sparse_categorical_crossentropy", "categorical_crossentropy"])
 def test_a_saved_model(capsys, loss):
     save("m.keras", loss)
-    flags = "--data digits --epochs 1 --batch-size 64 --rate-factors 1/1000 3 --norm bn zca-4"
+    flags = "--data digits --epochs 1 --batch-size 64 --rate-factors 1/1000 3 --norm bn zca-cor-4"
+    flags += " --max-extra-rates 0"
     assert main(f"compare m.keras {flags}".split()) == 0
     best = stored("m")["best"]
-    assert list(best) == ["bn", "zca-4"]
+    assert list(best) == ["bn", "zca-cor-4"]
     assert [each["learning_rate"] for each in best.values()] == [0.3, 0.3]
     assert min(each["score"] for each in best.values()) > 0.7
     assert "by learning rate" in capsys.readouterr().out

@@ -77,7 +77,7 @@ def test_a_comparison_and_its_files(capsys, monkeypatch):
         "backend": keras.backend.backend(),
     }
     assert document["versions"]["keras"] == keras.__version__
-    assert "48/48" in captured.err
+    assert captured.err == ""
     with Image.open("runs/table/curves.png") as image:
         assert image.format == "PNG"
 
@@ -88,10 +88,32 @@ def test_a_comparison_and_its_files(capsys, monkeypatch):
         )
         predicted = np.array(document["data"]["classes"])[logits.argmax(axis=1)]
         assert np.mean(predicted == LABELS[200:]) == last["test_accuracy"] > 0.9
+        assert [line for line in captured.out.splitlines() if f", {run['norm']}: " in line] == [
+            f"Epoch {epoch['epoch']} of 8, {run['norm']}: test {epoch['test_accuracy']:.1%}"
+            for epoch in run["epochs"]
+        ]
         [row] = [line for line in captured.out.splitlines() if line.startswith(run["norm"])]
         assert row.split()[2:4] == [f"{last['train_error']:.2%}", f"{last['test_accuracy']:.2%}"]
         for axes, key in zip(figures[-1].axes, ["train_error", "test_accuracy"], strict=True):
             assert list(axes.lines[index].get_ydata()) == [epoch[key] for epoch in run["epochs"]]
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    assert main(arguments("bn --width 4")) == 0
+    captured = capsys.readouterr()
+    assert "6/6" in captured.err
+    assert "Epoch 1 of" not in captured.out
+
+
+@pytest.mark.parametrize("shape", [(3, 32, 32), (1, 28, 20), (13, 16, 16)], ids=str)
+def test_images_with_their_channels_first_are_refused(capsys, monkeypatch, shape):
+    monkeypatch.setattr(sgd, "train", lambda *_, **__: pytest.fail("It trained."))
+    np.savez("planes.npz", x=np.zeros((20, *shape), "uint8"), y=np.arange(20) % 2)
+    assert main(["train", "--data", "planes.npz", "--model", "vgg", "--width", "1"]) == 1
+    assert f"{shape}, which looks like (channels, height, width)" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -81,6 +81,15 @@ def require_images(data: Dataset) -> None:
             "this model needs images of shape (height, width) or (height, width, channels), "
             f"but the samples of {data.source} have shape {data.input_shape}"
         )
+    first, *others = data.input_shape
+    # A few planes, or a stack of square ones, and too many channels for any kind of color.
+    planes = len(others) == 2 and first < min(others) and (first <= 4 or others[0] == others[1])
+    if planes and others[1] > 4:
+        raise UserError(
+            f"the samples of {data.source} have shape {data.input_shape}, which looks like "
+            "(channels, height, width), but this model needs (height, width, channels): "
+            "save np.moveaxis(x, 1, -1) instead"
+        )
 
 
 def resized(data: Dataset, side: int) -> Dataset:

@@ -39,7 +39,8 @@ def measure(
     sweep: Json = {"by": name, "values": list(values)}
     sweep.update({field: {label: [] for label in labels} for field in fields})
     sizes = {key: settings[key] for key in ("num_batches", "num_samples")}
-    with tqdm(total=len(values) * len(labels), desc=f"SND by {name}", unit="run") as progress:
+    total = len(values) * len(labels)
+    with tqdm(total=total, desc=f"SND by {name}", unit="run", disable=None) as progress:
         for value in values:
             given = arguments(value)
             for label in labels:

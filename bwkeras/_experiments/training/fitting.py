@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -57,11 +58,26 @@ def fit(
     course, latest = _resume(backups)
     done = len(course.epochs)
     restore = [_Restore(str(latest), delete_checkpoint=False)] if latest else []
-    bar = tqdm(total=epochs * steps, initial=done * steps, desc=label, unit="step", mininterval=0.5)
+    bar = tqdm(
+        total=epochs * steps,
+        initial=done * steps,
+        desc=label,
+        unit="step",
+        mininterval=0.5,
+        disable=not (sys.stdout.isatty() and sys.stderr.isatty()),
+    )
+
+    def show(epoch: int, outcome: str) -> None:
+        """Beside the bar. A file would keep every redrawing of that, so it gets a line instead."""
+        if bar.disable:
+            print(f"Epoch {epoch} of {epochs}, {label.strip()}: {outcome}", flush=True)
+        else:
+            bar.set_postfix_str(outcome, refresh=False)
+
     with bar, warnings.catch_warnings():
         # The commands ask for this on purpose, or say it once; each layer would cut into the bar.
         warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
-        journal = _Journal(course, measure, bar, backups)
+        journal = _Journal(course, measure, bar, show, backups)
         try:
             model.fit(
                 # Killed after its last backup, a run still needs `fit` to restore the weights.
@@ -74,7 +90,7 @@ def fit(
             )
         except Diverged:
             course.diverged_in_epoch = len(course.epochs) + 1
-            bar.set_postfix_str(f"diverged in epoch {course.diverged_in_epoch}", refresh=False)
+            show(course.diverged_in_epoch, "diverged")
         journal.clock()
     return course
 
@@ -114,10 +130,12 @@ class _Journal(keras.callbacks.Callback):
         course: Course,
         measure: Callable[[Measures], Measures],
         bar: tqdm,
+        show: Callable[[int, str], None],
         backups: Path | None,
     ) -> None:
         super().__init__()
         self._course, self._measure, self._bar, self._backups = course, measure, bar, backups
+        self._show = show
         self._start = time.perf_counter() - course.seconds
 
     def clock(self) -> None:
@@ -131,8 +149,8 @@ class _Journal(keras.callbacks.Callback):
         check_divergence(*logs.values(), *self.model.get_weights())
         measures = self._measure(logs)
         self._course.epochs.append({"epoch": epoch + 1, **measures})
-        if "test_accuracy" in measures:
-            self._bar.set_postfix_str(f"test {measures['test_accuracy']:.1%}", refresh=False)
+        accuracy = measures.get("test_accuracy")
+        self._show(epoch + 1, "done" if accuracy is None else f"test {accuracy:.1%}")
         self.clock()
         if self._backups:
             self._back_up(self._backups, epoch)

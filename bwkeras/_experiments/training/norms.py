@@ -1,5 +1,6 @@
 """Norms by name, such as `zca-16`, with the settings of the paper's classifiers."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,27 +25,29 @@ class NormSpec:
 
         >>> NormSpec.parse("CD-16")
         NormSpec(name='cd-16', method='cholesky', group_size=16)
+        >>> NormSpec.parse("itn-cor")
+        NormSpec(name='itn-cor', method='itn-cor', group_size=None)
         """
         name = text.lower()
-        spelling, dash, size = name.partition("-")
+        spelling, *sizes = re.split(r"-(?!cor\b)", name, maxsplit=1)
         try:
             method = canonical_name(spelling)
         except ValueError as error:
             raise ValueError(
                 f"{text!r} is not METHOD or METHOD-GROUPSIZE, as in zca-16. {error}"
             ) from error
-        if not dash:
+        if not sizes:
             return cls(name, method, None)
         if method == "bn":
             raise ValueError(f"{text!r}: bn has no groups, so write just bn")
-        if not size.isdecimal() or int(size) < 1:
+        if not (size := sizes[0]).isdecimal() or int(size) < 1:
             raise ValueError(f"{text!r}: the group size must be a positive integer, as in zca-16")
         return cls(name, method, int(size))
 
     @property
     def epsilon(self) -> float:
         """The authors' ridge: larger for the methods that decompose the covariance."""
-        return 1e-5 if self.method in ("bn", "itn") else 1e-3
+        return 1e-5 if self.method in ("bn", "itn", "itn-cor") else 1e-3
 
     def layer(
         self,
@@ -84,7 +87,7 @@ class NormSpec:
 def title(name: str) -> str:
     """A norm's name as the paper writes it.
 
-    >>> title("itn-64"), title("zca")
-    ('ItN-64', 'ZCA')
+    >>> title("itn-64"), title("zca"), title("itn-cor-16")
+    ('ItN-64', 'ZCA', 'ItN-cor-16')
     """
-    return name.upper().replace("ITN", "ItN")
+    return name.upper().replace("ITN", "ItN").replace("-COR", "-cor")

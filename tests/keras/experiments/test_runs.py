@@ -41,6 +41,12 @@ def train(settings=CLASSIFIER, **changes):
     return function(runs.Workspace(settings), settings, "run")
 
 
+def test_a_convolutional_recipe_refuses_images_with_their_channels_first():
+    np.savez("planes.npz", x=np.zeros((50, 3, 32, 32), "uint8"), y=np.arange(50) % 2)
+    with pytest.raises(UserError, match=r"looks like \(channels, height, width\)"):
+        train(model="vgg", data="planes.npz")
+
+
 def weights(result):
     model = keras.saving.load_model(Path(result["folder"], "model.keras"))
     return np.concatenate([weight.ravel() for weight in model.get_weights()])
@@ -86,10 +92,13 @@ def test_a_killed_run_resumes_to_the_same_weights(monkeypatch, settings, last):
 
 @pytest.mark.slow
 def test_the_training_step_is_traced_once(monkeypatch):
-    traces, learn = [], estimates.TwoEstimates._train
-    monkeypatch.setattr(
-        estimates.TwoEstimates, "_train", lambda *given: traces.append(given[0]) or learn(*given)
-    )
+    traces, call = [], estimates.TwoEstimates.call
+
+    def counted(layer, inputs, training=None, mask=None):
+        traces.extend([layer] if training else [])
+        return call(layer, inputs, training, mask)
+
+    monkeypatch.setattr(estimates.TwoEstimates, "call", counted)
     train(norm="itn-2", epochs=1, steps=2)
     assert len(traces) == len(set(traces)) > 0
 

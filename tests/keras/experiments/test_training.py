@@ -32,6 +32,11 @@ def blobs(count):
         ("cd-8", "cholesky", 8, 1e-3),
         ("Cholesky", "cholesky", None, 1e-3),
         ("IterNorm-64", "itn", 64, 1e-5),
+        ("itn", "itn", None, 1e-5),
+        ("itn-cor", "itn-cor", None, 1e-5),
+        ("ItN-cor-16", "itn-cor", 16, 1e-5),
+        ("zca-cor-16", "zca-cor", 16, 1e-3),
+        ("pca-cor", "pca-cor", None, 1e-3),
     ],
 )
 def test_norms_follow_the_recipe(text, method, group_size, epsilon):

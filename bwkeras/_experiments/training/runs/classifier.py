@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from bwkeras._experiments.datasets.feeds import require_images
 from bwkeras._experiments.files import Json
 from bwkeras._experiments.training import devices, estimates, sgd
 from bwkeras._experiments.training.networks import Network
@@ -24,6 +25,8 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
         for kind in (Network, sgd.Regimen)
     )
     feed, norm = workspace.feed, NormSpec.parse(settings["norm"])
+    if network["model"] != "mlp" and settings["image_size"] is None:  # Resizing checks it too.
+        require_images(feed.data)
     tracker = partial(estimates.TwoEstimates, diversity=settings["diversity"])
 
     def build(**options: Any) -> keras.Model:
