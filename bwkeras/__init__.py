@@ -41,11 +41,21 @@ else:
         "diagnose": "_diagnosis.diagnose",
         "freeze": "_surgery.freeze",
         "recalibrate": "_surgery.recalibrate",
+        # The classes inside those two results, which their pickles look up here.
+        "Best": "_comparison.runs",
+        "Run": "_comparison.runs",
+        "Candidate": "_diagnosis.advice",
+        "Suggestion": "_diagnosis.advice",
+        "LayerReport": "_diagnosis.findings",
     }
+    for _name, _home in _HOMES.items():
+        _startup.publish(f"{__name__}.{_home}", __name__, [_name])
+    for _home in ("bwkeras.layers", "bwkeras.models"):
+        _startup.publish(_home, _home)
 
     def __getattr__(name: str) -> object:
         """Import each name on first use, and Keras with it: see `_startup`."""
-        if name not in __all__:
+        if name not in (*__all__, *_HOMES):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _startup.import_keras()
         module = _importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")

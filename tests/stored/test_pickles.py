@@ -1,5 +1,6 @@
 """Objects and functions that earlier releases pickled."""
 
+import doctest
 import pickle
 import pickletools
 
@@ -70,8 +71,32 @@ def test_a_scorer_gives_its_scores_again():
     assert all(value is getattr(bwkeras, name) for name, value in stored["functions"].items())
 
 
+def modules_in(value):
+    words = {str(word) for _, word, _ in pickletools.genops(pickle.dumps(value))}
+    return {word for word in words if word.startswith(("bwref", "bwkeras"))}
+
+
 def test_a_new_pickle_names_no_private_module():
     x = np.eye(4, 2)
     values = [load("bwref"), bwref.fit_whitening(x), Whitener().fit(x)]
-    words = {str(word) for _, word, _ in pickletools.genops(pickle.dumps(values))}
-    assert {word for word in words if word.startswith("bwref")} == {"bwref", "bwref.sklearn"}
+    assert modules_in(values) == {"bwref", "bwref.sklearn"}
+
+
+def test_nor_does_a_pickle_of_any_public_class_of_bwkeras():
+    packages = (bwkeras, bwkeras.layers, bwkeras.models, bwkeras.scores, bwkeras.callbacks)
+    for package in packages:
+        for value in (getattr(package, name) for name in package.__all__):
+            assert not isinstance(value, type) or modules_in(value) == {package.__name__}
+    layer = bwkeras.layers.Uout(0.25)
+    assert modules_in(layer) == {"bwkeras.layers"}
+    assert pickle.loads(pickle.dumps(layer)).beta == 0.25
+
+
+@pytest.mark.parametrize(("name", "variable"), [("Report", None), ("Comparison", "result")])
+def test_nor_does_a_result_with_all_that_is_inside_it(name, variable):
+    # Pytest collects no example from a class that names another module, so they run here.
+    example = doctest.DocTestParser().get_doctest(getattr(bwkeras, name).__doc__, {}, name, None, 0)
+    assert doctest.DocTestRunner().run(example, clear_globs=False).failed == 0
+    result = example.globs[variable] if variable else load("bwkeras")[name]
+    assert modules_in(result) == {"bwkeras"}
+    assert pickle.loads(pickle.dumps(result)).to_json() == result.to_json()
