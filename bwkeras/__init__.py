@@ -25,28 +25,27 @@ __all__ = [
 
 if TYPE_CHECKING:
     from bwkeras import callbacks, layers, models, scores
+    from bwkeras._comparison import Comparison
     from bwkeras._comparison.compare import compare
-    from bwkeras._comparison.result import Comparison
-    from bwkeras._diagnosis.diagnose import diagnose
-    from bwkeras._diagnosis.report import Report
+    from bwkeras._diagnosis import Report, diagnose
     from bwkeras._surgery.convert import convert
     from bwkeras._surgery.freeze import freeze
     from bwkeras._surgery.recalibrate import recalibrate
 else:
     _HOMES = {
-        "Comparison": "_comparison.result",
-        "Report": "_diagnosis.report",
+        "Comparison": "_comparison",
+        "Report": "_diagnosis",
         "compare": "_comparison.compare",
         "convert": "_surgery.convert",
-        "diagnose": "_diagnosis.diagnose",
+        "diagnose": "_diagnosis",
         "freeze": "_surgery.freeze",
         "recalibrate": "_surgery.recalibrate",
         # The classes inside those two results, which their pickles look up here.
-        "Best": "_comparison.runs",
-        "Run": "_comparison.runs",
-        "Candidate": "_diagnosis.advice",
-        "Suggestion": "_diagnosis.advice",
-        "LayerReport": "_diagnosis.findings",
+        "Best": "_comparison",
+        "Run": "_comparison",
+        "Candidate": "_diagnosis",
+        "Suggestion": "_diagnosis",
+        "LayerReport": "_diagnosis",
     }
     for _name, _home in _HOMES.items():
         _startup.publish(f"{__name__}.{_home}", __name__, [_name])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import bwref
 from bwkeras._inspect.layers import find
-from bwkeras._inspect.norms import WhiteningNorm
+from bwkeras._inspect.norms import KerasNorm
 from bwkeras.layers import BatchWhitening
 
 __all__ = ["WhiteningMonitor"]
@@ -81,12 +81,12 @@ class WhiteningMonitor(keras.callbacks.Callback):
             normalized = float(seen.normalized.mean()) if seen else math.nan
             logs[f"{path}/normalized_diversity"] = normalized
 
-    def _read(self) -> list[tuple[str, WhiteningNorm, NDArray[np.float64]]]:
+    def _read(self) -> list[tuple[str, KerasNorm, NDArray[np.float64]]]:
         # On JAX it is reading `self.model` that brings the variables up to date.
         layers = find(self.model, BatchWhitening)
-        norms = {path: WhiteningNorm(layer) for path, layer in layers.items() if layer.built}
-        return [(path, norm, norm.matrix()) for path, norm in norms.items()]
+        norms = {path: KerasNorm(layer) for path, layer in layers.items() if layer.built}
+        return [(path, norm, norm.spread()) for path, norm in norms.items()]
 
 
-def _unpadded(norm: WhiteningNorm, matrices: NDArray[Any]) -> list[NDArray[Any]]:
+def _unpadded(norm: KerasNorm, matrices: NDArray[Any]) -> list[NDArray[Any]]:
     return [np.asarray(part) for part in norm.groups.unpad(matrices)]

@@ -37,12 +37,25 @@ from bwref._fitted.sources import is_array
 from bwref._matrices.methods import METHODS, canonical_name
 from bwref._matrices.solve import solve
 from bwref._passes import apply_per_example
+from bwref._tools import (
+    adapter,
+    checking,
+    choosing,
+    comparison,
+    converting,
+    diagnosis,
+    pooling,
+    tables,
+    views,
+)
+from bwref._tools.affine import Affine, warn_of_growth
 from bwref._variants import group, instance, switchable
 
 __all__ = [
     "DEFAULT_METHOD",
     "MAX_ENTRIES",
     "METHODS",
+    "Affine",
     "Array",
     "DefaultNamespace",
     "Form",
@@ -54,6 +67,7 @@ __all__ = [
     "RememberedWhitening",
     "Replicas",
     "Settings",
+    "adapter",
     "apply_per_example",
     "as_array",
     "canonical_name",
@@ -64,6 +78,11 @@ __all__ = [
     "check_count",
     "check_number",
     "checked_once",
+    "checking",
+    "choosing",
+    "comparison",
+    "converting",
+    "diagnosis",
     "disturbance",
     "eigenvalues",
     "estimated_whitening",
@@ -79,6 +98,7 @@ __all__ = [
     "matching_recovery",
     "method_after_loading",
     "namespace_of",
+    "pooling",
     "refuse",
     "require_finite",
     "solve",
@@ -86,6 +106,9 @@ __all__ = [
     "static_samples",
     "step",
     "switchable",
+    "tables",
     "too_few_samples",
     "torch_replicas",
+    "views",
+    "warn_of_growth",
 ]

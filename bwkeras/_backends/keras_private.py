@@ -1,19 +1,11 @@
 """Every use of Keras's private API. A Keras release that renames something is mended here."""
 
-import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
-
-from bwkeras._backends.renamed import needed_for
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _for_surgery(function: F) -> F:
-    return needed_for("convert and freeze", "Keras")(function)
+from keras.src.backend.common import masking, symbolic_scope
 
 
 @dataclass(frozen=True)
@@ -26,7 +18,6 @@ class Node:
     keywords: Mapping[str, Any]
     _arguments: Any
 
-    @_for_surgery
     def arguments(self, tensors: Mapping[int, Any]) -> tuple[Any, dict[str, Any]]:
         """The call's arguments, with ``tensors[id(x)]`` in the place of each symbolic x."""
         args, kwargs = self._arguments.fill_in(tensors)
@@ -38,79 +29,62 @@ def _node(node: Any) -> Node:
     return Node(node.operation, node.input_tensors, node.outputs, arguments.kwargs, arguments)
 
 
-@_for_surgery
 def calls_of(layer: keras.Layer) -> list[Node]:
     """The symbolic calls of ``layer``, in any model."""
     return [_node(node) for node in layer._inbound_nodes]
 
 
-@_for_surgery
 def calls_in(model: keras.Model) -> list[Node]:
     """The calls in a Functional model, each after those that it reads."""
     levels = [level for _, level in sorted(model._nodes_by_depth.items(), reverse=True)]
     return [_node(node) for level in levels for node in level if not node.is_input]
 
 
-@needed_for("finding a model's layers", "Keras")
 def sublayers(layer: keras.Layer, *, recursive: bool) -> list[Any]:
     """The layers inside ``layer``. Only models have a public list of them."""
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
-@_for_surgery
 def input_layers(model: keras.Sequential) -> list[Any]:
     """The ``InputLayer`` that a Sequential model starts with, if it has one."""
     return [layer for layer in model._layers[:1] if isinstance(layer, keras.layers.InputLayer)]
 
 
-@_for_surgery
 def ends(model: keras.Model) -> tuple[Any, Any]:
     """A Functional model's inputs and outputs, nested as they were given."""
     return model._inputs_struct, model._outputs_struct
 
 
-@_for_surgery
 def maker_of(tensor: keras.KerasTensor) -> Any:
     return tensor._keras_history.operation
 
 
-@needed_for("masks in convert and freeze, or on another feature axis than the last", "Keras")
 def mask_of(tensor: Any) -> Any:
     """The mask that an earlier layer has attached to a tensor."""
-    return importlib.import_module("keras.src.backend.common.masking").get_keras_mask(tensor)
+    return masking.get_keras_mask(tensor)
 
 
-@_for_surgery
 def set_trainable_alone(layer: keras.Layer, trainable: bool) -> None:
     """The public setter would overwrite the flags of the layers inside."""
     if layer._trainable != trainable:
         layer._trainable = trainable
 
 
-@needed_for("building a model around a Whitening layer that is not adapted yet", "Keras")
 def is_inferring_shapes() -> bool:
     """Whether Keras is calling a layer only to learn the shape of its output."""
-    scopes = importlib.import_module("keras.src.backend.common.symbolic_scope")
-    return bool(scopes.in_symbolic_scope())
+    return bool(symbolic_scope.in_symbolic_scope())
 
 
-def _for_compare(function: F) -> F:
-    return needed_for("compare", "Keras")(function)
-
-
-@_for_compare
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """As they were given. `get_compile_config` would serialize them, which not all allow."""
     return dict(model._compile_config.config)
 
 
-@_for_compare
 def learning_rate(optimizer: Any) -> Any:
     """The variable, schedule or function, where the public name has only its present value."""
     return optimizer._learning_rate
 
 
-@_for_compare
 def config_without_rate(optimizer: Any) -> dict[str, Any]:
     """A schedule of the user's own need not have a config."""
     twin = object.__new__(type(optimizer))
@@ -118,7 +92,6 @@ def config_without_rate(optimizer: Any) -> dict[str, Any]:
     return dict(twin.get_config())
 
 
-@_for_compare
 def copy_decay_exclusions(old: Any, new: Any, twins: Sequence[tuple[Any, Any]]) -> None:
     """Repeat `exclude_from_weight_decay`, which no config holds, for the twins of the weights."""
     keys = getattr(old, "_exclude_from_weight_decay", ())
@@ -128,7 +101,6 @@ def copy_decay_exclusions(old: Any, new: Any, twins: Sequence[tuple[Any, Any]]) 
         new.exclude_from_weight_decay(excluded, pattern and [pattern.pattern])
 
 
-@_for_compare
 def first_metric(model: keras.Model) -> tuple[str, bool | None] | None:
     """The name of a trained model's first metric, and whether higher is better if it says."""
     if not (metrics := model._compile_metrics and model._compile_metrics.metrics):

@@ -1,1 +1,11 @@
-"""Training a model with batch normalization and with whitening, each at several rates."""
+"""`compare` for Keras models: training the copies. The grid and the verdict are shared."""
+
+import sys
+
+from bwref.internal import comparison
+
+Comparison, Best, Run = comparison.Comparison, comparison.Best, comparison.Run
+
+# The pickles of version 0.1 look for those classes in these modules.
+for _module in ("result", "runs"):
+    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]

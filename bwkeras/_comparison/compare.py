@@ -1,7 +1,5 @@
 """`compare` for Keras models: checking the arguments, and joining the parts."""
 
-import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cache
@@ -9,16 +7,13 @@ from typing import Any
 
 import keras
 
-from bwkeras._comparison import grid
+from bwkeras._comparison.compiling import CompileSettings
 from bwkeras._comparison.contender import Contender, Inputs
 from bwkeras._comparison.feeds import MAX_RECORDED_BYTES, Source
-from bwkeras._comparison.recipe import Recipe
-from bwkeras._comparison.result import Comparison, conclude
-from bwkeras._comparison.runs import BASELINE, Epoch, Trial
 from bwkeras._inspect.layers import require_built
 from bwkeras._surgery import graph
 from bwkeras._surgery.convert import convert
-from bwref.internal import DEFAULT_METHOD, check_choice, check_count, refuse
+from bwref.internal import check_choice, check_count, comparison, refuse
 
 
 def compare(
@@ -35,7 +30,7 @@ def compare(
     test_data: Any = None,
     mode: str = "auto",
     verbose: bool = True,
-) -> Comparison:
+) -> comparison.Comparison:
     """Find whether whitening helps a model, and at which learning rate.
 
     Copies of the model, as it is and converted, are trained from its present weights on the same
@@ -91,7 +86,7 @@ def compare(
         0.1
     """
     require_built(model)
-    recipe, factors = Recipe(model), _checked_factors(rate_factors)
+    compiled, factors = CompileSettings(model), comparison.checked_factors(rate_factors)
     epochs, seeds = check_count("epochs", epochs, 1), check_count("seeds", seeds, 1)
     max_extra_rates = check_count("max_extra_rates", max_extra_rates, 0)
     size = None if batch_size is None else check_count("batch_size", batch_size, 1)
@@ -103,12 +98,15 @@ def compare(
     test = None if test_data is None else Source("test_data", model, test_data, size)
     if size and training.arrays is None:
         raise refuse("batch_size", size, "None, since `data` comes in batches of its own")
-    contenders = {
-        name: Contender(copy, recipe) for name, copy in _copies(model, candidates).items()
+    copies = {
+        name: convert(model, **{"verbose": False, **arguments})
+        for name, arguments in comparison.checked_candidates(candidates).items()
     }
+    copies = {comparison.BASELINE: graph.plain_copy(model), **copies}
+    contenders = {name: Contender(copy, compiled) for name, copy in copies.items()}
 
-    baseline = contenders[BASELINE]
-    with recipe.lending_metrics(), ExitStack() as files:
+    baseline = contenders[comparison.BASELINE]
+    with compiled.lending_metrics(), ExitStack() as files:
         # Shuffled, so that the parts which a margin is found from are alike.
         held_out = validation.read(files, 1, 0), test.read(files, 1, 0) if test else None
 
@@ -117,14 +115,14 @@ def compare(
             reading = training.read(files, epochs, seed)
             return Inputs(reading, inputs(0).sample if seed else reading.sample(model), *held_out)
 
-        def train(trial: Trial, report: Callable[[Epoch], None]) -> None:
+        def train(trial: comparison.Trial, report: Callable[[comparison.Epoch], None]) -> None:
             contenders[trial.name].train(inputs(trial.seed), trial, epochs, report)
 
         baseline.check_data(inputs(0))
         for contender in contenders.values():
             contender.warm_up(inputs(0))
         rises = baseline.rises if mode == "auto" else mode == "max"
-        trials, planned = grid.search(
+        trials, planned = comparison.search(
             train,
             list(contenders),
             factors,
@@ -141,8 +139,8 @@ def compare(
             f"The epochs of `data` are more than the {MAX_RECORDED_BYTES >> 30} GiB that are "
             "recorded, so each run read them anew. Where it shuffles, their order differed."
         )
-    rate = recipe.peak_rate(max(sum(epoch.steps for epoch in each.epochs) for each in trials))
-    return conclude(
+    rate = compiled.peak_rate(max(sum(epoch.steps for epoch in each.epochs) for each in trials))
+    return comparison.conclude(
         trials,
         planned,
         model=model.name,
@@ -152,26 +150,3 @@ def compare(
         max_extra_rates=max_extra_rates,
         notes=notes,
     )
-
-
-def _checked_factors(rate_factors: Any) -> list[float]:
-    factors = list(rate_factors) if isinstance(rate_factors, Iterable) else [rate_factors]
-    if not (
-        factors and all(isinstance(f, numbers.Real) and 0 < float(f) < math.inf for f in factors)
-    ):
-        raise refuse("rate_factors", rate_factors, "one or more positive numbers")
-    return sorted(set(map(float, factors)))
-
-
-def _copies(model: keras.Model, candidates: Any) -> dict[str, keras.Model]:
-    candidates = {DEFAULT_METHOD: {}} if candidates is None else candidates
-    well_formed = isinstance(candidates, Mapping) and all(
-        isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
-    )
-    if not (well_formed and candidates) or BASELINE in candidates:
-        allowed = "a dict from names, other than 'bn', to dicts of arguments for `convert`"
-        raise refuse("candidates", candidates, allowed)
-    copies = {
-        name: convert(model, **{"verbose": False, **each}) for name, each in candidates.items()
-    }
-    return {BASELINE: graph.rebuild(model, lambda _: {}, keep_class=True)[0], **copies}

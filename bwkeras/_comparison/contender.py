@@ -10,10 +10,10 @@ import numpy as np
 
 from bwkeras._backends import backend, keras_private
 from bwkeras._comparison import scoring
+from bwkeras._comparison.compiling import CompileSettings
 from bwkeras._comparison.feeds import Reading
-from bwkeras._comparison.recipe import Recipe
-from bwkeras._comparison.runs import Epoch, Trial
 from bwkeras._inspect.layers import to_numpy
+from bwref.internal import comparison
 
 
 class Inputs(NamedTuple):
@@ -26,8 +26,10 @@ class Inputs(NamedTuple):
 
 
 class Contender:
-    def __init__(self, model: keras.Model, recipe: Recipe) -> None:
-        self._model, self._set_factor = model, recipe.compile(model)
+    """``metric`` names its score, and ``rises`` says whether higher is better, if that is known."""
+
+    def __init__(self, model: keras.Model, compiled: CompileSettings) -> None:
+        self._model, self._set_factor = model, compiled.compile(model)
         variables = [*model.variables, *model.optimizer.variables]
         self._start = [(variable, np.array(to_numpy(variable))) for variable in variables]
         self.metric = "loss"
@@ -68,7 +70,11 @@ class Contender:
                 self.metric, self.rises = name if name in keys else keys[0], rises
 
     def train(
-        self, inputs: Inputs, trial: Trial, epochs: int, report: Callable[[Epoch], None]
+        self,
+        inputs: Inputs,
+        trial: comparison.Trial,
+        epochs: int,
+        report: Callable[[comparison.Epoch], None],
     ) -> None:
         """Train from the start, ``report`` each epoch, and fill in the trial's last fields."""
         model = self._model
@@ -81,7 +87,7 @@ class Contender:
             # Training goes on from its own statistics, which `renorm` reads.
             with scoring.restoring(model.non_trainable_weights):
                 score = self._validate(inputs) if math.isfinite(loss) else math.nan
-                report(epoch := Epoch(steps, seconds, score, loss, training_score))
+                report(epoch := comparison.Epoch(steps, seconds, score, loss, training_score))
                 model.stop_training = epoch.diverged
                 if last and not epoch.diverged:
                     trial.test_score = self._score(inputs.test) if inputs.test else None

@@ -24,8 +24,8 @@ SAMPLE_SIZE = 4096
 """How many training examples the statistics are recalibrated on."""
 
 
-class Feed(keras.utils.PyDataset):
-    """Batches by epoch and index. Whoever trains on it sets `epoch`."""
+class BatchesByEpoch(keras.utils.PyDataset):
+    """Batches that depend on the epoch, which whoever trains on them sets."""
 
     def __init__(self, batch: Callable[[int, int], Any], length: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Reading(NamedTuple):
     """A `Source` as the runs with one seed get it."""
 
     name: str
-    feed: Feed | None  # None for a stream that is too large to record
+    feed: BatchesByEpoch | None  # None for a stream that is too large to record
     for_keras: Any  # what `fit` and `evaluate` are given
 
     def batches(self) -> Stream:
@@ -99,7 +99,7 @@ class Source:
         for_keras = self.data if feed is None else streams.in_the_form_of(self.data, feed)
         return Reading(self.name, feed, for_keras)
 
-    def _feed(self, files: ExitStack, epochs: int, seed: int) -> Feed | None:
+    def _feed(self, files: ExitStack, epochs: int, seed: int) -> BatchesByEpoch | None:
         if self.arrays is None:
             return self._record(files.enter_context(tempfile.TemporaryFile()), epochs, seed)
         total, size = model_data.count(self.arrays), self._size
@@ -111,9 +111,9 @@ class Source:
         def batch(epoch: int, index: int) -> Any:
             return model_data.take(arrays, order(epoch)[index * size : (index + 1) * size])
 
-        return Feed(batch, -(-total // size))
+        return BatchesByEpoch(batch, -(-total // size))
 
-    def _record(self, file: IO[bytes], epochs: int, seed: int) -> Feed | None:
+    def _record(self, file: IO[bytes], epochs: int, seed: int) -> BatchesByEpoch | None:
         """A stream shuffles and augments in ways that cannot be seeded from outside."""
         spans: list[list[tuple[int, int]]] = []
         for epoch in range(epochs):
@@ -137,7 +137,7 @@ class Source:
                 file.seek(start)
                 return pickle.loads(file.read(length))
 
-        return Feed(replay, len(spans[0]))
+        return BatchesByEpoch(replay, len(spans[0]))
 
     def _one_pass(self) -> Iterator[Any]:
         has_hooks = isinstance(self.data, keras.utils.PyDataset)
@@ -155,6 +155,8 @@ class Source:
 
 
 def _orders(count: int, seed: int | None) -> Callable[[int], Any]:
+    """A function from the epoch to a permutation. Without a seed, nothing is shuffled."""
+
     @lru_cache(maxsize=1)
     def order(epoch: int) -> Any:
         if seed is None:

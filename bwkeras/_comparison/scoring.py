@@ -8,12 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find, to_numpy
-from bwkeras._inspect.norms import Norm
-from bwkeras._surgery import statistics
+from bwkeras._surgery.adapter import KerasAdapter
 from bwkeras.layers import BatchWhitening, SwitchableWhitening
+from bwref.internal import pooling
 
 _PARTS = 32
 """The validation data is dealt into this many parts, to see how much a score depends on each."""
@@ -23,9 +22,9 @@ def recalibrate(model: keras.Model, batches: Sequence[Any]) -> None:
     """As `bwkeras.recalibrate`, but a frozen norm, or none at all, is nothing to report."""
     found = find(model, (keras.layers.BatchNormalization, BatchWhitening, SwitchableWhitening))
     if norms := {path: layer for path, layer in found.items() if layer.trainable}:
-        stream = Stream(iter(batches), len(batches))
-        for path, moments in statistics.collect(model, norms, stream, verbose=False).items():
-            Norm.of(norms[path]).store(moments)
+        adapter = KerasAdapter(model)
+        for path, pooled in pooling.collect(adapter, norms, batches).items():
+            adapter.view(norms[path]).store(*pooled)
 
 
 @contextmanager

@@ -41,10 +41,3 @@ def require_built(model: Any) -> None:
 
 def to_numpy(tensor: Any) -> NDArray[Any]:
     return np.asarray(keras.ops.convert_to_numpy(tensor))
-
-
-def rounding(tensor: Any) -> float:
-    """The machine epsilon of a floating-point tensor or array, and 0 for any other."""
-    bits = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
-    name = str(getattr(tensor.dtype, "name", tensor.dtype)).removeprefix("torch.")
-    return 2.0 ** -bits[name] if name in bits else 0.0

@@ -7,19 +7,14 @@ from typing import Any
 
 import keras
 import numpy as np
-from numpy.typing import NDArray
 
-from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import require_built
-from bwkeras._inspect.norms import Norm, StandardNorm, WhiteningNorm
-from bwkeras._surgery import checking, graph, statistics
-from bwkeras._surgery.checking import Counterpart
-from bwkeras._surgery.choosing import choose
+from bwkeras._inspect.norms import KerasNorm
+from bwkeras._surgery import graph, probing
+from bwkeras._surgery.adapter import KerasAdapter, with_progress
 from bwkeras._surgery.configs import is_stock
 from bwkeras.layers import BatchWhitening, GroupWhitening, InstanceWhitening, SwitchableWhitening
-from bwref import Moments
-from bwref.internal import check_choice, listing, matching_recovery, namespace_of
+from bwref.internal import Affine, checking, choosing, converting, listing
 
 _KINDS = {
     "batch": BatchWhitening,
@@ -32,8 +27,6 @@ _CARRIED = (
     *("beta_initializer", "beta_regularizer", "beta_constraint", "activity_regularizer"),
     *("gamma_initializer", "gamma_regularizer", "gamma_constraint"),
 )
-_MAX_MOMENTUM = 0.9
-"""The layers' own default. A stale matrix harms inference more than a stale variance does."""
 
 
 def convert(
@@ -107,105 +100,64 @@ def convert(
         >>> np.allclose(new.predict(x, verbose=0), model.predict(x, verbose=0), atol=1e-4)
         True
     """
-    require_built(model)
-    kind = _KINDS[check_choice("to", to, list(_KINDS))]
-    if kind is not BatchWhitening and "recovery" in layer_arguments:
-        raise ValueError(f"{kind.__name__} has no `recovery`, and cannot keep the predictions")
-    keeps_predictions = data is not None and layer_arguments.get("recovery") == "coloring"
-    chosen = choose(model, layers, keeps_predictions=keeps_predictions)
+    adapter = KerasAdapter(model)
+    keeps_predictions = converting.keeps_predictions(to, data, layer_arguments)
+    chosen = choosing.choose(adapter, layers, keeps_predictions=keeps_predictions)
     graph.require_reachable(
         model,
         list(chosen.values()),
         "Leave them out with `layers`, or write BatchWhitening in their place in the source.",
     )
-    batch, stream = (
-        (None, None) if data is None else model_data.peek(model_data.batches(model, data))
-    )
+    batch, stream = None, None
+    if data is not None:
+        batch, stream = model_data.peek(model_data.batches(model, data))
     # Even if the predictions are to change, a custom layer's copy can be checked.
-    custom = not all(is_stock(type(layer)) for layer in graph.leaf_layers(model))
-    trial = None
-    if keeps_predictions or (check and custom):
-        trial = checking.run_on_made_up(model) if batch is None else checking.run(model, batch)
-
+    has_custom_layers = not all(is_stock(type(layer)) for layer in graph.leaf_layers(model))
+    needs_reference = keeps_predictions or (check and has_custom_layers)
+    reference = probing.reference(model, batch) if needs_reference else None
     # No whitening equals a norm that goes by each batch's statistics even at inference.
-    by_batch = (
-        [old for old in trial.training if old.trainable] if trial and keeps_predictions else []
-    )
-    kept = {path: old for path, old in chosen.items() if old in by_batch}
-    successors = {
-        old: _successor(
-            kind,
-            old,
-            layer_arguments | ({"method": "bn", "epsilon": old.epsilon} if path in kept else {}),
-            keeps_predictions,
-        )
-        for path, old in chosen.items()
-    }
+    training = reference.training if reference and keeps_predictions else ()
+    by_batch = [path for path, old in chosen.items() if old in training and old.trainable]
 
-    def plan(calls: list[graph.Call]) -> dict[graph.Call, list[Any]]:
+    successors = {}
+    for path, old in chosen.items():
+        as_it_is = {"method": "bn", "epsilon": old.epsilon} if path in by_batch else {}
+        successors[old] = _successor(_KINDS[to], old, layer_arguments | as_it_is, keeps_predictions)
+
+    def plan(calls: list[graph.LayerCall]) -> dict[graph.LayerCall, list[Any]]:
         return {call: [successors[call.layer]] for call in calls if call.layer in successors}
 
     new, originals = graph.rebuild(model, plan, keep_class=True)
     for old, layer in successors.items():
-        _take_over(StandardNorm(old), layer)
-    if (
-        stream
-        and _has_statistics(kind)
-        and (others := {path: old for path, old in chosen.items() if path not in kept})
-    ):
-        _learn(
-            model if keeps_predictions else new,
-            others,
-            successors,
-            stream,
-            verbose,
-            keeps_predictions,
-        )
+        _take_over(old, layer)
+
+    olds = {path: old for path, old in chosen.items() if path not in by_batch}
+    if stream and olds and _has_statistics(_KINDS[to]):
+        news = {path: successors[old] for path, old in olds.items()}
+        batches = with_progress(stream, verbose)
+        if keeps_predictions:
+            converting.learn_statistics(adapter, olds, batches, news)
+        else:
+            converting.learn_statistics(KerasAdapter(new), news, batches)
     if keeps_predictions:
         graph.warn_if_masked(model, successors)
-    if trial and check:
-        counterparts = {twin: Counterpart(old) for twin, old in originals.items()}
+    if reference and check:
+        counterparts = {twin: checking.Counterpart(old) for twin, old in originals.items()}
         for old, layer in successors.items():
-            gain = float(np.abs(_gain(StandardNorm(old))).max()) if keeps_predictions else math.inf
-            counterparts[layer] = Counterpart(old, gain)
-        checking.require_same(trial, new, counterparts)
-    _warn_of_changes(chosen, kept)
-    return new
+            gain = Affine.of(KerasNorm(old)).gain() if keeps_predictions else math.inf
+            counterparts[layer] = checking.Counterpart(old, gain)
+        reference.require_same(new, counterparts)
 
-
-def _learn(
-    model: keras.Model,
-    chosen: Mapping[str, Any],
-    successors: Mapping[Any, Any],
-    stream: Stream,
-    verbose: bool,
-    keeps_predictions: bool,
-) -> None:
-    """Set the new layers' statistics from the activations of ``model``, the old or the new."""
-    norms = {path: successors[old] for path, old in chosen.items()}
-    if keeps_predictions:
-        collected = statistics.collect(
-            model, chosen, stream, verbose=verbose, on_behalf_of=successors.get
-        )
-    else:
-        collected = statistics.collect(model, norms, stream, verbose=verbose)
-    if unseen := [path for path in norms if path not in collected]:
-        raise ValueError(f"No sample of `data` reached {listing(unseen)}")
-    for path, layer in norms.items():
-        Norm.of(layer).store(collected[path])
-        if keeps_predictions:
-            _match(StandardNorm(chosen[path]), WhiteningNorm(layer))
-
-
-def _warn_of_changes(chosen: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
-    if kept:
+    if by_batch:
         warnings.warn(
-            f"`training=True` reaches {listing(kept)} even at inference, from their own call or an "
-            "earlier layer's. To keep the predictions they have method='bn', and do not whiten.",
-            stacklevel=3,
+            f"`training=True` reaches {listing(by_batch)} even at inference, from their own call "
+            "or an earlier layer's. To keep the predictions they have method='bn', and do not "
+            "whiten.",
+            stacklevel=2,
         )
     if paths := [path for path, old in chosen.items() if getattr(old, "renorm", False)]:
-        warnings.warn(f"Whitening has no `renorm`, so {listing(paths)} lose it.", stacklevel=3)
+        warnings.warn(f"Whitening has no `renorm`, so {listing(paths)} lose it.", stacklevel=2)
+    return new
 
 
 def _has_statistics(kind: Any) -> bool:
@@ -213,10 +165,11 @@ def _has_statistics(kind: Any) -> bool:
 
 
 def _successor(kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predictions: bool) -> Any:
+    """An unbuilt layer with the settings of ``old``, but for ``arguments``."""
     if fixed := {"name", "axis"} & set(arguments):
         raise ValueError(f"Each new layer has the {min(fixed)} of the old, so it cannot be given")
     carried = {name: getattr(old, name) for name in _CARRIED}
-    carried["momentum"] = min(old.momentum, _MAX_MOMENTUM)
+    carried["momentum"] = min(old.momentum, 1 - converting.MIN_UPDATE)
     if not _has_statistics(kind):
         del carried["momentum"], carried["synchronized"]
     if arguments.get("recovery") == "coloring":
@@ -229,28 +182,14 @@ def _successor(kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predicti
     return layer
 
 
-def _take_over(old: StandardNorm, layer: Any) -> None:
-    for name, value in zip(("gamma", "beta"), old.recovery(), strict=True):
-        before, weight = getattr(old.layer, name), getattr(layer, name)
+def _take_over(old: Any, new: Any) -> None:
+    """Give ``new`` the weights and the statistics of ``old``, where both have them."""
+    for name in ("gamma", "beta"):
+        before, weight = getattr(old, name), getattr(new, name)
         if weight is not None and before is not None:
-            weight.assign(np.diag(value) if len(weight.shape) == 2 else value)
-            if layer.trainable and old.layer.trainable:
+            values = KerasNorm(old).read(before)
+            weight.assign(np.diag(values) if len(weight.shape) == 2 else values)
+            if new.trainable and old.trainable:
                 weight.trainable = before.trainable
-    if _has_statistics(type(layer)):
-        (count, mean, variances), new = old.moments(), Norm.of(layer)
-        covariance = old.groups.to_block_diagonal(namespace_of(mean), variances, new.groups)
-        new.store(Moments(count, mean, covariance))
-
-
-def _gain(old: StandardNorm) -> NDArray[Any]:
-    return np.asarray(old.recovery()[0] / np.sqrt(old.variance()))
-
-
-def _match(old: StandardNorm, new: WhiteningNorm) -> None:
-    """Undo the whitening that the layer really applies, roundings included."""
-    (_, beta), mean, gain = old.recovery(), new.mean(), _gain(old)
-    coloring, shift = matching_recovery(
-        namespace_of(mean), mean, new.whitening(), gain, beta - gain * old.mean()
-    )
-    for weight, value in ((new.layer.gamma, coloring), (new.layer.beta, shift)):
-        weight.assign(value)
+    if _has_statistics(type(new)):
+        converting.start_uncorrelated(KerasNorm(old), KerasNorm(new))

@@ -10,16 +10,14 @@ from keras import layers
 
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find, require_built
-from bwkeras._inspect.norms import WhiteningNorm
-from bwkeras._surgery import checking, folding, graph
-from bwkeras._surgery.affine import Affine
-from bwkeras._surgery.checking import Counterpart
+from bwkeras._inspect.norms import KerasNorm
+from bwkeras._surgery import folding, graph, probing
+from bwkeras._surgery.affine import map_of
 from bwkeras._surgery.pointwise import pointwise
 from bwkeras.layers import BatchWhitening, Uout, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
-from bwref.internal import listing
+from bwref.internal import checking, listing, warn_of_growth
 
-_MAX_GROWTH = 1.1
 _OURS = (BatchWhitening, Uout, Whitening)
 _NOISE = (
     *(layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, Uout),
@@ -92,32 +90,28 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
         list(ours.values()),
         "Build that part with the Functional API, or use `model.export`, which needs no `freeze`.",
     )
-    batch = (
-        None if data is None else model_data.peek(model_data.batches(model, data, finite=False))[0]
-    )
-    planner = _Planner(model, ours)
+    batch = None
+    if data is not None:
+        batch, _ = model_data.peek(model_data.batches(model, data, finite=False))
+    planner = _StockPlanner(model, ours)
     new, originals = graph.rebuild(model, planner.plan, keep_class=False)
     graph.warn_if_masked(model, [x for x in ours.values() if isinstance(x, BatchWhitening)])
 
-    trial = None
-    if check and batch is not None:
-        trial = checking.run(model, batch, ours.values())
-    elif check:
-        trial = checking.run_on_made_up(model, ours.values())
-    if trial:
-        copied = {twin: Counterpart(old) for twin, old in originals.items()}
-        checking.require_same(trial, new, copied | planner.counterparts)
-        if caught := [x.name for x in ours.values() if x in trial.training and _minds_training(x)]:
+    if check and (reference := probing.reference(model, batch, ours.values())):
+        copied = {twin: checking.Counterpart(old) for twin, old in originals.items()}
+        reference.require_same(new, copied | planner.counterparts)
+        training = [x for x in ours.values() if x in reference.training]
+        if caught := [layer.name for layer in training if _minds_training(layer)]:
             warnings.warn(
                 f"Keras hands an earlier layer's `training=True` on to {listing(caught)}, so in "
                 "the old model they train even in `predict`. The frozen ones do not.",
                 stacklevel=2,
             )
-    _warn_of_growth(model, new, ours.values())
+    warn_of_growth(_size_with_batch_norms(model, ours.values()), new.count_params())
     return new
 
 
-class _Planner:
+class _StockPlanner:
     """Chooses the stock layers for each call of ours, and remembers what each stands for."""
 
     def __init__(self, model: keras.Model, ours: Mapping[str, Any]) -> None:
@@ -133,14 +127,14 @@ class _Planner:
                 f"{path!r} {problem}, which no stock layer repeats. Use `model.export`, which "
                 "needs no `freeze`."
             )
-        self.counterparts: dict[Any, Counterpart] = {}
+        self.counterparts: dict[Any, checking.Counterpart] = {}
         # Cached, so that what is shared in the model stays shared.
-        self._affine = cache(Affine.of)
+        self._map_of = cache(map_of)
         self._folded, self._alone = cache(self._fold), cache(self._replace)
 
-    def plan(self, calls: list[graph.Call]) -> dict[graph.Call, list[Any]]:
-        changes: dict[graph.Call, list[Any]] = {}
-        folds: dict[graph.Call, graph.Call] = {}
+    def plan(self, calls: list[graph.LayerCall]) -> dict[graph.LayerCall, list[Any]]:
+        changes: dict[graph.LayerCall, list[Any]] = {}
+        folds: dict[graph.LayerCall, graph.LayerCall] = {}
         for call in (call for call in calls if isinstance(call.layer, _OURS)):
             source = None if isinstance(call.layer, Uout) else self._maker(call)
             # Of the stock layers, only a norm takes a `mask` and passes it on.
@@ -148,7 +142,7 @@ class _Planner:
             if (
                 source
                 and not given_mask
-                and folding.can_fold(source.layer, self._affine(call.layer))
+                and folding.can_fold(source.layer, self._map_of(call.layer))
             ):
                 folds[source], changes[call] = call, []
             else:
@@ -169,9 +163,9 @@ class _Planner:
         return changes
 
     def _fold(self, source: Any, layer: Any, name: str) -> keras.Layer:
-        affine = self._affine(layer)
-        new = folding.folded(source, affine, name)
-        self.counterparts[new] = Counterpart(layer, affine.gain())
+        mapping = self._map_of(layer)
+        new = folding.folded(source, mapping, name)
+        self.counterparts[new] = checking.Counterpart(layer, mapping.affine.gain())
         return new
 
     def _replace(self, layer: Any, given_mask: bool) -> list[keras.Layer]:
@@ -179,12 +173,12 @@ class _Planner:
             chain = [layers.Identity(name=layer.name, dtype=layer.dtype_policy)]
         else:
             chain = pointwise(
-                self._affine(layer), masked=layer in self._masked, given_mask=given_mask
+                self._map_of(layer), masked=layer in self._masked, given_mask=given_mask
             )
-        self.counterparts[chain[-1]] = Counterpart(layer, 0.0)
+        self.counterparts[chain[-1]] = checking.Counterpart(layer, 0.0)
         return chain
 
-    def _maker(self, call: graph.Call) -> graph.Call | None:
+    def _maker(self, call: graph.LayerCall) -> graph.LayerCall | None:
         """The call whose output reaches this one, and only this one, unchanged at inference."""
         source = call.source
         while source and self._is_idle(source.layer, call.layer):
@@ -192,6 +186,7 @@ class _Planner:
         return source
 
     def _is_idle(self, layer: Any, reader: Any) -> bool:
+        """Whether ``layer`` hands its input on to ``reader`` unchanged, at inference."""
         if type(layer) is layers.Activation:
             idle = layer.activation is keras.activations.linear
         else:
@@ -204,23 +199,18 @@ class _Planner:
 
 
 def _minds_training(layer: Any) -> bool:
+    """Whether its output depends on ``training``."""
     return isinstance(layer, Uout) or (isinstance(layer, BatchWhitening) and layer.trainable)
 
 
-def _warn_of_growth(model: keras.Model, frozen: keras.Model, ours: Collection[Any]) -> None:
-    """Compare with what the model would hold with batch normalization, which has no matrices."""
-    groups = [WhiteningNorm(x).groups for x in ours if isinstance(x, BatchWhitening) and x.built]
-    before = model.count_params() - sum(g.count * g.size**2 - g.features for g in groups)
-    if (after := frozen.count_params()) > _MAX_GROWTH * before:
-        warnings.warn(
-            f"The frozen model has {after:,} parameters, {after / before - 1:.0%} more than the "
-            f"{before:,} that it would have with batch normalization: whitening that follows no "
-            "layer that it can be folded into keeps matrices of its own.",
-            stacklevel=3,
-        )
+def _size_with_batch_norms(model: keras.Model, ours: Collection[Any]) -> int:
+    """The number of parameters, with a variance for each feature in place of the matrices."""
+    groups = [KerasNorm(x).groups for x in ours if isinstance(x, BatchWhitening) and x.built]
+    return int(model.count_params() - sum(g.count * g.size**2 - g.features for g in groups))
 
 
 def _claim(name: str, taken: set[str]) -> str:
+    """A name like this one that is not taken yet, and from now on is."""
     while name in taken:
         name += "_folded"
     taken.add(name)

@@ -15,20 +15,22 @@ import keras
 from bwkeras._backends import keras_private
 from bwkeras._surgery import copying
 from bwkeras._surgery.configs import blank_copy, is_stock
-from bwref.internal import listing
+from bwref.internal import adapter, listing
+
+_DROPOUTS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout)
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class LayerCall:
     """One use of a layer in a model."""
 
     layer: Any
-    source: "Call | None"  # The call that makes its input, if nothing else reads that.
+    source: "LayerCall | None"  # The call that makes its input, if nothing else reads that.
     is_output: bool
     node: Any = None
 
 
-Plan = Callable[[list[Call]], Mapping[Call, Sequence[Any]]]
+Planner = Callable[[list[LayerCall]], Mapping[LayerCall, Sequence[Any]]]
 """From one model's calls to those that change, each with the layers that take its place in turn."""
 
 
@@ -73,27 +75,29 @@ def always_training(model: keras.Model) -> set[Any]:
     return set(visit(model, False))
 
 
-def straight_after(model: keras.Model, is_start: Callable[[Any], bool]) -> set[Any]:
-    """The layers that the output of a start reaches, with only weightless layers in between."""
-    reached = set()
+def operations(model: keras.Model) -> list[adapter.Operation]:
+    """The calls of its layers, with those of nested models in their place."""
+    found: list[adapter.Operation] = []
 
-    def visit(layer: Any, is_fed: bool) -> bool:
-        """Whether the layer's output comes from a start, given whether its input does."""
+    def visit(layer: Any, sources: list[adapter.Operation]) -> list[adapter.Operation]:
+        """The operations that make a layer's outputs, given those that make its inputs."""
         if not _is_graph(layer):
-            reached.update([layer] if is_fed else [])
-            return is_start(layer) or (is_fed and not getattr(layer, "weights", None))
+            is_dropout = isinstance(layer, _DROPOUTS) and layer.rate > 0
+            has_weights = bool(getattr(layer, "weights", None))
+            found.append(adapter.Operation(layer, sources, is_dropout, has_weights))
+            return found[-1:]
         if isinstance(layer, keras.Sequential):
             for inner in layer.layers:
-                is_fed = visit(inner, is_fed)
-            return is_fed
-        fed = {id(x) for x in layer.inputs if is_fed}
-        for call in _network(layer):
-            if visit(call.layer, any(id(x) in fed for x in call.node.inputs)):
-                fed.update(map(id, call.node.outputs))
-        return any(id(y) in fed for y in layer.outputs)
+                sources = visit(inner, sources)
+            return sources
+        makers = {id(x): sources for x in layer.inputs}
+        for call in _functional_calls(layer):
+            made = visit(call.layer, [each for x in call.node.inputs for each in makers[id(x)]])
+            makers.update((id(y), made) for y in call.node.outputs)
+        return [each for y in layer.outputs for each in makers[id(y)]]
 
-    visit(model, False)
-    return reached
+    visit(model, [])
+    return found
 
 
 def warn_if_masked(model: keras.Model, layers: Collection[Any]) -> None:
@@ -107,7 +111,7 @@ def warn_if_masked(model: keras.Model, layers: Collection[Any]) -> None:
 
 
 def rebuild(
-    model: keras.Model, plan: Plan, *, keep_class: bool
+    model: keras.Model, plan: Planner, *, keep_class: bool
 ) -> tuple[keras.Model, dict[Any, Any]]:
     """An uncompiled copy of ``model``, changed by ``plan`` at every level of nesting.
 
@@ -166,7 +170,12 @@ def rebuild(
     return new, {twin: old for old, twin in leaves.items()}
 
 
+def plain_copy(model: keras.Model) -> keras.Model:
+    return rebuild(model, lambda _: {}, keep_class=True)[0]
+
+
 def _is_graph(layer: Any) -> bool:
+    """Whether this is a Sequential or Functional model that runs just what its graph says."""
     has_graph = isinstance(layer, keras.Sequential | keras.Function)
     return has_graph and is_stock(type(layer).call)
 
@@ -174,7 +183,7 @@ def _is_graph(layer: Any) -> bool:
 def _leaves(
     layer: Any, path: str, nodes: Sequence[Any] = ()
 ) -> Iterator[tuple[str, Any, Sequence[Any]]]:
-    """The layers that are not graphs, with their paths, and the calls of them and their graphs."""
+    """Each layer that is no graph, its path, and the calls of it or of a model around it."""
     nodes = [*nodes, *keras_private.calls_of(layer)]
     if _is_graph(layer):
         for inner in layer.layers:
@@ -234,23 +243,28 @@ def _warn_of_own_variables(model: keras.Model) -> None:
         )
 
 
-def _calls(model: keras.Model) -> list[Call]:
-    return _chain(model) if isinstance(model, keras.Sequential) else _network(model)
+def _calls(model: keras.Model) -> list[LayerCall]:
+    return (
+        _sequential_calls(model)
+        if isinstance(model, keras.Sequential)
+        else _functional_calls(model)
+    )
 
 
-def _chain(model: keras.Sequential) -> list[Call]:
-    calls: list[Call] = []
+def _sequential_calls(model: keras.Sequential) -> list[LayerCall]:
+    calls: list[LayerCall] = []
     for number, layer in enumerate(model.layers, 1):
-        calls.append(Call(layer, calls[-1] if calls else None, number == len(model.layers)))
+        calls.append(LayerCall(layer, calls[-1] if calls else None, number == len(model.layers)))
     return calls
 
 
-def _stack(old: keras.Sequential, kind: type, layers: Mapping[Call, Any]) -> keras.Model:
+def _stack(old: keras.Sequential, kind: type, layers: Mapping[LayerCall, Any]) -> keras.Model:
+    """A Sequential model like ``old``, with these layers for each of its calls."""
     inputs = [blank_copy(x) for x in keras_private.input_layers(old)]
     return kind([*inputs, *(x for chain in layers.values() for x in chain)], name=old.name)
 
 
-def _network(model: keras.Model) -> list[Call]:
+def _functional_calls(model: keras.Model) -> list[LayerCall]:
     # A model that was cut out of another also lists the nodes that made its inputs.
     given = {id(x) for x in model.inputs}
     nodes = [
@@ -260,17 +274,18 @@ def _network(model: keras.Model) -> list[Call]:
     ]
     outputs = {id(y) for y in model.outputs}
     readers = Counter([*outputs, *(id(x) for node in nodes for x in node.inputs)])
-    calls: list[Call] = []
-    makers: dict[int, Call] = {}
+    calls: list[LayerCall] = []
+    makers: dict[int, LayerCall] = {}
     for node in nodes:
         first = id(node.inputs[0])
         source = makers.get(first) if readers[first] == 1 else None
-        calls.append(Call(node.operation, source, id(node.outputs[0]) in outputs, node))
+        calls.append(LayerCall(node.operation, source, id(node.outputs[0]) in outputs, node))
         makers[id(node.outputs[0])] = calls[-1]
     return calls
 
 
-def _connect(old: keras.Model, kind: type, layers: Mapping[Call, Any]) -> keras.Model:
+def _connect(old: keras.Model, kind: type, layers: Mapping[LayerCall, Any]) -> keras.Model:
+    """A Functional model like ``old``, with these layers for each of its calls."""
     tensors = {id(x): _input_like(x) for x in old.inputs}
     for call, chain in layers.items():
         args, kwargs = call.node.arguments(tensors)

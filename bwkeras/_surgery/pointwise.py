@@ -9,7 +9,7 @@ from keras import layers, ops
 from numpy.typing import NDArray
 
 from bwkeras._backends import keras_private, statistics_dtype
-from bwkeras._surgery.affine import Affine
+from bwkeras._surgery.affine import LayerMap
 from bwkeras.layers import BatchWhitening
 from bwref.internal import MAX_ENTRIES
 
@@ -21,33 +21,45 @@ _NARROW = 16
 """Up to this many features, one full matrix costs less than cutting it into its blocks."""
 
 _MAX_CANCELLATION = 64
-"""Beyond this many output units in ``mean · A``, the mean is subtracted before the product."""
+"""If the mean alone may give outputs beyond this, a bias would cancel it with too few digits left.
+
+Then the mean is subtracted before the product.
+"""
 
 
-def pointwise(affine: Affine, *, masked: bool, given_mask: bool) -> list[keras.Layer]:
-    """``affine`` as a few layers in a row, with their weights. The last has the old layer's name.
+def pointwise(mapping: LayerMap, *, masked: bool, given_mask: bool) -> list[keras.Layer]:
+    """The map as a few layers in a row, with their weights. The last has the old layer's name.
 
     Like the old layer they compute in float32 at least, and narrow only the result. With
     ``given_mask``, one of them takes a ``mask`` argument and passes it on.
     """
-    layer, given = affine.layer, affine.given
-    shape = given.replaced(_common_shape(layer, affine.rank), given.shape)
+    layer, affine, rank, given, result = mapping
+    is_diagonal = affine.block == 1 and isinstance(layer, BatchWhitening)
+    # Cutting the features into groups takes a reshape, which would drop a mask.
+    in_blocks = affine.block < given.features and given.features > _NARROW and not masked
+    entries = given.features * max(given.features, result.features)
+    if not (is_diagonal or in_blocks) and entries > MAX_ENTRIES:
+        raise ValueError(
+            f"{layer.name!r} follows no layer that it can be folded into, and with "
+            f"{given.features:,} features a matrix of its own would have more than {MAX_ENTRIES:,} "
+            "entries. Use `model.export`, which needs no `freeze`."
+        )
+
+    shape = given.replaced(_common_shape(layer, rank), given.shape)
     common = {"dtype": statistics_dtype(layer), "trainable": layer.trainable}
     chain, center = [], np.zeros(given.features)
     if affine.gain(affine.center) > _MAX_CANCELLATION:
         center = affine.center.astype(common["dtype"])
-        axes, mean = tuple(given.axes(affine.rank)), center.reshape(given.shape)
+        axes, mean = tuple(given.axes(rank)), center.reshape(given.shape)
         chain.append(layers.Normalization(axes, mean, np.ones_like(mean), dtype=common["dtype"]))
     bias = affine.at(center)
 
-    if affine.block == 1 and isinstance(layer, BatchWhitening):
-        scale = affine.linear(np.ones((1, given.features)))[0]
-        chain.append(_scale_and_shift(layer.axis, scale, bias, shape, common))
-    # Reshaping would drop a mask.
-    elif affine.block < given.features > _NARROW and not masked:
-        chain.append(_block_diagonal(affine, bias, shape, common))
+    if is_diagonal:
+        chain.append(_scale_and_shift(layer.axis, affine.blocks(1)[0], bias, shape, common))
+    elif in_blocks:
+        chain.append(_block_diagonal(mapping, bias, shape, common))
     else:
-        chain += _dense(affine, bias, shape, common)
+        chain += _dense(mapping, bias, shape, common)
     if given_mask and not isinstance(chain[-1], layers.BatchNormalization):
         chain.append(_scale_and_shift(layer.axis, np.ones_like(bias), 0 * bias, shape, common))
     if layer.compute_dtype != common["dtype"]:
@@ -58,42 +70,35 @@ def pointwise(affine: Affine, *, masked: bool, given_mask: bool) -> list[keras.L
 
 
 def _dense(
-    affine: Affine, bias: NDArray[Any], shape: Any, common: dict[str, Any]
+    mapping: LayerMap, bias: NDArray[Any], shape: Any, common: dict[str, Any]
 ) -> list[keras.Layer]:
-    features = affine.given.features
-    if features * max(features, affine.result.features) > MAX_ENTRIES:
-        raise ValueError(
-            f"{affine.layer.name!r} follows no layer that it can be folded into, and with "
-            f"{features:,} features a matrix of its own would have more than {MAX_ENTRIES:,} "
-            "entries. Use `model.export`, which needs no `freeze`."
-        )
-    matrix = affine.linear(np.eye(features))
-    if (axis := ambiguous_axis(affine)) is None:
-        return [_built(_mixer(affine, common), shape, [matrix, bias])]
-    mixer = _built(_mixer(affine, common, with_bias=False), shape, [matrix])
-    shape = affine.given.replaced(shape, affine.result.shape)
+    matrix = mapping.affine.blocks(mapping.given.features)
+    if (axis := ambiguous_axis(mapping)) is None:
+        return [_built(_mixer(mapping, common), shape, [matrix, bias])]
+    mixer = _built(_mixer(mapping, common, with_bias=False), shape, [matrix])
+    shape = mapping.given.replaced(shape, mapping.result.shape)
     return [mixer, _scale_and_shift(axis, np.ones_like(bias), bias, shape, common)]
 
 
 def _block_diagonal(
-    affine: Affine, bias: NDArray[Any], shape: Any, common: dict[str, Any]
+    mapping: LayerMap, bias: NDArray[Any], shape: Any, common: dict[str, Any]
 ) -> keras.Model:
     """One product for all the full groups, and a Dense for a smaller last one."""
-    size, features, axis = affine.block, affine.given.features, affine.layer.axis % affine.rank
+    size, features = mapping.affine.block, mapping.given.features
+    axis = mapping.layer.axis % mapping.rank
     count, last = divmod(features, size)
-    # Row i holds row i of every block, side by side.
-    rows = affine.linear(np.tile(np.eye(size), count + 1)[:, :features])
+    rows = mapping.affine.blocks(size)
     blocks = rows[:, : count * size].reshape(size, count, size).swapaxes(0, 1)
 
     inputs = keras.Input(batch_shape=shape, dtype=common["dtype"])
-    x = inputs if axis == affine.rank - 1 else ops.moveaxis(inputs, axis, -1)
+    x = inputs if axis == mapping.rank - 1 else ops.moveaxis(inputs, axis, -1)
     full, positions = x[..., : count * size] if last else x, x.shape[1:-1]
     known = None not in positions  # A reshape can work out only one length.
     if known:
         grouped = ops.reshape(full, (-1, *positions, count, size))
     else:
         grouped = ops.stack(ops.split(full, count, axis=-1), axis=-2)
-    others = string.ascii_lowercase[: affine.rank - 1]
+    others = string.ascii_lowercase[: mapping.rank - 1]
     mixer = layers.EinsumDense(
         f"{others}xy,xyz->{others}xz", (*positions, count, size), bias_axes="xz", **common
     )
@@ -106,7 +111,7 @@ def _block_diagonal(
         weights = [rows[:last, -last:], bias[-last:]]
         ragged = _built(layers.Dense(last, **common), (None, last), weights)
         y = ops.concatenate([y, ragged(x[..., -last:])], axis=-1)
-    return keras.Model(inputs, y if axis == affine.rank - 1 else ops.moveaxis(y, -1, axis))
+    return keras.Model(inputs, y if axis == mapping.rank - 1 else ops.moveaxis(y, -1, axis))
 
 
 def _built(layer: keras.Layer, shape: Any, weights: list[NDArray[Any]]) -> keras.Layer:
@@ -122,9 +127,9 @@ def _common_shape(layer: keras.Layer, rank: int) -> list[int | None]:
     return [None, *(each.pop() if len(each) == 1 else None for each in lengths)]
 
 
-def ambiguous_axis(affine: Affine) -> int | None:
+def ambiguous_axis(mapping: LayerMap) -> int | None:
     """The output's axis that its bias runs along, if this Keras could take it for another."""
-    result = affine.result
+    result = mapping.result
     long = [k - len(result.shape) - result.trailing for k, n in enumerate(result.shape) if n > 1]
     return long[0] if _MISPLACES_BIASES and len(long) == 1 and long != [-1] else None
 
@@ -137,12 +142,12 @@ def _scale_and_shift(
     return _built(layer, shape, [scale, shift, np.zeros_like(shift), np.full_like(shift, 0.5)])
 
 
-def _mixer(affine: Affine, common: dict[str, Any], *, with_bias: bool = True) -> keras.Layer:
-    given, result = affine.given, affine.result
+def _mixer(mapping: LayerMap, common: dict[str, Any], *, with_bias: bool = True) -> keras.Layer:
+    given, result = mapping.given, mapping.result
     if len(given.shape) == len(result.shape) == 1 and not given.trailing:
         return layers.Dense(result.features, **common)
     # Not a convolution: on TensorFlow, one with channels first cannot be exported to ONNX.
-    axes = given.axes(affine.rank)
+    axes = given.axes(mapping.rank)
     before, old = (
         string.ascii_lowercase[: axes.start],
         string.ascii_lowercase[axes.start : axes.stop],

@@ -1,16 +1,13 @@
 """Moving statistics from a pass over the data."""
 
-import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.norms import Norm, norms_of
-from bwkeras._surgery import statistics
-from bwref import Moments
-from bwref.internal import check_count, listing
+from bwkeras._inspect.norms import norms_of
+from bwkeras._surgery.adapter import KerasAdapter, with_progress
+from bwref.internal import check_count, pooling
 
 
 def recalibrate(
@@ -49,34 +46,8 @@ def recalibrate(
         [4.0, 5.0]
     """
     batch_size = check_count("batch_size", batch_size, 1)
-    found = norms_of(model, switchable=True)
-    norms = {path: layer for path, layer in found.items() if layer.trainable}
-    if not norms:
-        raise ValueError(
-            f"Every norm layer of {model.name!r} is frozen, and so keeps its statistics. Set "
-            "`trainable = True` on those to recalibrate."
-        )
-    batches = model_data.batches(model, data, batch_size)
-    collected = statistics.collect(model, norms, batches, verbose=verbose)
-
-    # Before anything is stored, since a warning may be set to raise.
-    kept = {
-        "they have `trainable = False`": [path for path in found if path not in norms],
-        "no sample reached them": [path for path in norms if path not in collected],
-    }
-    for reason, paths in kept.items():
-        if paths:
-            names = listing(paths)
-            warnings.warn(f"These layers keep their statistics, as {reason}: {names}", stacklevel=2)
-    _store_all_or_none(norms, collected)
-
-
-def _store_all_or_none(norms: Mapping[str, Any], collected: Mapping[str, Moments]) -> None:
-    before = {path: norms[path].get_weights() for path in collected}
-    try:
-        for path, moments in collected.items():
-            Norm.of(norms[path]).store(moments)
-    except BaseException:
-        for path, weights in before.items():
-            norms[path].set_weights(weights)
-        raise
+    norms = norms_of(model, switchable=True)
+    frozen = [path for path, layer in norms.items() if not layer.trainable]
+    batches = with_progress(model_data.batches(model, data, batch_size), verbose)
+    spared = {"they are frozen, with `trainable = False`": frozen}
+    pooling.recalibrate(KerasAdapter(model), norms, batches, spared)

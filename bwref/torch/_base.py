@@ -1,4 +1,4 @@
-"""The habits that all our modules share."""
+"""What all our modules share: a method and its record, and statistics that stay precise."""
 
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,8 +23,8 @@ class _Connection(NamedTuple):
         return self
 
 
-class Norm(torch_private.Module):
-    """A leaf for ``torch.fx``, whose state names its method."""
+class WhiteningModule(torch_private.Module):
+    """The base of all our modules: a leaf for ``torch.fx``, whose state names its method."""
 
     def __init__(self, method: str | None, eps: float | None) -> None:
         nn.Module.__init__(self)  # Not a batch norm's, which would add its own buffers.
@@ -52,7 +52,7 @@ class Norm(torch_private.Module):
         self._eps = None if eps is None else check_number("eps", eps, allowed)
 
     def _add_record(self, device: Any) -> None:
-        """To be called last, so that the other buffers come in a batch norm's order."""
+        """Add the buffer that names the method. It comes last, after those of a batch norm."""
         self.register_buffer(_record.name(self._method), torch.zeros((), device=device))
 
     def _switch_to(self, method: str) -> None:
@@ -128,7 +128,7 @@ _NO_VARIANCES = (
 _WIDE_VALUES: WeakKeyDictionary[nn.Module, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
-class RunningNorm(Norm, torch_private.BatchNorm):
+class RunningNorm(WhiteningModule, torch_private.BatchNorm):
     """A norm with running statistics, which stay in float32 or wider.
 
     It is one of PyTorch's batch norms, so that the tools which reset or freeze those find it. The

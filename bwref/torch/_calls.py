@@ -12,23 +12,24 @@ from bwref._arrays.namespaces import Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, linked_replicas
 from bwref._arrays.torch_private import traceable_sum
 from bwref._batch import step
+from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.plan import plan_for
 from bwref._batch.running import RunningState
 from bwref._batch.settings import Settings, few_samples_for_layer
 
 
-class Options(NamedTuple):
+class Attributes(NamedTuple):
     """A module's attributes, unchecked: plain values, which ``torch.compile`` can pass on."""
 
     num_features: int
     eps: float
-    momentum: float | None
-    axis: int
-    method: str
-    group_size: int | None
-    iterations: int
-    estimate: str
-    synchronized: bool
+    momentum: float | None = None
+    axis: int = 1
+    method: str = DEFAULT_METHOD
+    group_size: int | None = None
+    iterations: int = 5
+    estimate: str = "covariance"
+    synchronized: bool = False
 
 
 class Tensors(NamedTuple):
@@ -41,8 +42,8 @@ class Tensors(NamedTuple):
     seen: Tensor | None
 
 
-def checked(options: Options) -> Settings:
-    given = options._asdict()
+def checked(attributes: Attributes) -> Settings:
+    given = attributes._asdict()
     eps, momentum, _ = (given.pop(name) for name in ("eps", "momentum", "num_features"))
     if momentum is not None:
         momentum = check_number("momentum", momentum, "a number from 0 to 1, or None", most=1)
@@ -53,11 +54,11 @@ def checked(options: Options) -> Settings:
 _checked_once = lru_cache(256)(checked)
 
 
-def settings_of(options: Options) -> Settings:
+def settings_of(attributes: Attributes) -> Settings:
     # A compiler makes a symbol of a number that has changed between calls.
     plain = {torch.SymFloat: float, torch.SymInt: int}
     return _checked_once(
-        Options._make([plain[type(x)](x) if type(x) in plain else x for x in options])
+        Attributes._make([plain[type(x)](x) if type(x) in plain else x for x in attributes])
     )
 
 
@@ -69,19 +70,24 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 class Batch:
     """An input as the step takes it: with its features last if they lie so in memory."""
 
-    def __init__(self, options: Options, x: Tensor, mask: Tensor | None, like: Any) -> None:
-        self._dtype, self._axis = x.dtype, options.axis
-        self.settings = settings_of(options)
+    def __init__(self, attributes: Attributes, x: Tensor, mask: Tensor | None, like: Any) -> None:
+        self._dtype, self._axis = x.dtype, attributes.axis
+        self.settings = settings_of(attributes)
         if not x.is_floating_point():
             raise refuse("input.dtype", x.dtype, "a real floating-point type")
-        if check_axis(options.axis, x.shape) != options.num_features:
-            allowed = f"of length num_features={options.num_features} along axis {options.axis}"
+        if check_axis(attributes.axis, x.shape) != attributes.num_features:
+            allowed = (
+                f"of length num_features={attributes.num_features} along axis {attributes.axis}"
+            )
             raise refuse("input.shape", tuple(x.shape), allowed)
         self.dtype = wide(x.dtype if like is None else torch.promote_types(x.dtype, like.dtype))
         self.mask = None if mask is None else torch.as_tensor(mask, device=x.device).bool()
-        self._moved = x.ndim > 2 and x.stride(options.axis) == 1 and x.stride(-1) > 1
+        self._moved = x.ndim > 2 and x.stride(attributes.axis) == 1 and x.stride(-1) > 1
         if self._moved:
-            x, self.settings = x.movedim(options.axis, -1), settings_of(options._replace(axis=-1))
+            x, self.settings = (
+                x.movedim(attributes.axis, -1),
+                settings_of(attributes._replace(axis=-1)),
+            )
         self.x = x if wide(x.dtype) == self.dtype else x.to(self.dtype)
         self.xp: Namespace = namespace_of(x)
 
@@ -99,10 +105,10 @@ class Batch:
 
 
 def train(
-    options: Options, x: Tensor, mask: Tensor | None, own: Tensors, replicas: Replicas | None
+    attributes: Attributes, x: Tensor, mask: Tensor | None, own: Tensors, replicas: Replicas | None
 ) -> tuple[Tensor, ...]:
     """The output by the batch's statistics, and then the buffers' new values if there are any."""
-    batch = Batch(options, x, mask, own.mean)
+    batch = Batch(attributes, x, mask, own.mean)
     weight, bias, mean, matrix = batch.cast(*own[:-1])
     state = None if own.seen is None else RunningState(mean, matrix)
     arrays = (batch.x, weight, bias, batch.mask)
@@ -110,24 +116,24 @@ def train(
     y, statistics = plan.train(*arrays, replicas)
     if state is None or own.seen is None:
         return (batch.result(y),)
-    cumulative = options.momentum is None
+    cumulative = attributes.momentum is None
     state, seen = plan.average.update_and_count(state, statistics, own.seen, cumulative=cumulative)
     return batch.result(y), *state, seen
 
 
 def infer(
-    options: Options, x: Tensor, mask: Tensor | None, own: Tensors, whitening: Tensor | None
+    attributes: Attributes, x: Tensor, mask: Tensor | None, own: Tensors, whitening: Tensor | None
 ) -> Tensor:
     """The output by the running statistics. Pass ``whitening`` if their G is at hand already."""
-    batch = Batch(options, x, mask, own.mean)
+    batch = Batch(attributes, x, mask, own.mean)
     weight, bias, mean, matrix, whitening = batch.cast(*own[:-1], whitening)
     state = RunningState(mean, matrix)
     y = step.infer(batch.xp, batch.settings, batch.x, weight, bias, state, batch.mask, whitening)
     return batch.result(y)
 
 
-def warn_if_few_samples(options: Options, x: Tensor, replicas: Replicas | None) -> bool:
-    if message := few_samples_for_layer(settings_of(options), x.shape, replicas):
+def warn_if_few_samples(attributes: Attributes, x: Tensor, replicas: Replicas | None) -> bool:
+    if message := few_samples_for_layer(settings_of(attributes), x.shape, replicas):
         warnings.warn(message, stacklevel=2)
     return bool(message)
 
@@ -137,7 +143,7 @@ def warn_if_few_samples(options: Options, x: Tensor, replicas: Replicas | None) 
 
 @torch.compiler.allow_in_graph
 def compiled_train(
-    options: tuple[Any, ...],
+    attributes: tuple[Any, ...],
     x: Tensor,
     mask: Tensor | None,
     own: tuple[Any, ...],
@@ -148,12 +154,12 @@ def compiled_train(
     if group:
         name, count = group
         replicas = linked_replicas(namespace_of(x), count, lambda x: traceable_sum(x, name))
-    warn_if_few_samples(Options(*options), x, replicas)
-    return train(Options(*options), x, mask, Tensors(*own), replicas)
+    warn_if_few_samples(Attributes(*attributes), x, replicas)
+    return train(Attributes(*attributes), x, mask, Tensors(*own), replicas)
 
 
 @torch.compiler.allow_in_graph
 def compiled_infer(
-    options: tuple[Any, ...], x: Tensor, mask: Tensor | None, own: tuple[Any, ...]
+    attributes: tuple[Any, ...], x: Tensor, mask: Tensor | None, own: tuple[Any, ...]
 ) -> Tensor:
-    return infer(Options(*options), x, mask, Tensors(*own), None)
+    return infer(Attributes(*attributes), x, mask, Tensors(*own), None)

@@ -14,11 +14,11 @@ from bwref._batch.running import MovingAverage, RunningState
 from bwref._batch.settings import few_samples_for_layer
 from bwref._matrices.methods import canonical_name
 from bwref._variants import group, instance, switchable
-from bwref.torch._base import Norm, RunningNorm
-from bwref.torch._calls import Batch, Options, checked, settings_of, wide
+from bwref.torch._base import RunningNorm, WhiteningModule
+from bwref.torch._calls import Attributes, Batch, checked, settings_of, wide
 
 
-class PerExampleWhitening(Norm):
+class PerExampleWhitening(WhiteningModule):
     """What the family shares: settings, a scale and a shift."""
 
     def __init__(
@@ -35,21 +35,16 @@ class PerExampleWhitening(Norm):
         self.num_features = features = check_count("num_features", num_features, 1)
         self.affine, self._warned = bool(affine), False
         self.__dict__.update(others)
-        settings = checked(self._options())
+        settings = checked(self._attributes())
         for name in others.keys() - {"momentum"}:  # The settings' is the weight on the old value.
             setattr(self, name, getattr(settings, name))
         for name in ("weight", "bias"):
             values = torch.empty(features, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if affine else None)
 
-    def _options(self) -> Options:
-        absent: dict[str, Any] = {
-            "momentum": None,
-            "group_size": None,
-            "estimate": "covariance",
-            "synchronized": False,
-        }
-        return Options(*[getattr(self, name, absent.get(name, 0)) for name in Options._fields])
+    def _attributes(self) -> Attributes:
+        # What a member of the family lacks, such as a momentum, keeps its default.
+        return Attributes(**{x: getattr(self, x) for x in Attributes._fields if hasattr(self, x)})
 
     def _warn_once(self, x: Tensor) -> None:
         if not (self._warned or torch.compiler.is_compiling()) and (
@@ -64,7 +59,13 @@ class PerExampleWhitening(Norm):
     def extra_repr(self) -> str:
         names = [
             x
-            for x in ("groups", *Options._fields[1:], "statistics", "affine", "track_running_stats")
+            for x in (
+                "groups",
+                *Attributes._fields[1:],
+                "statistics",
+                "affine",
+                "track_running_stats",
+            )
             if hasattr(self, x)
         ]
         return ", ".join([str(self.num_features), *(f"{x}={getattr(self, x)!r}" for x in names)])
@@ -104,12 +105,12 @@ class InstanceWhitening(PerExampleWhitening):
         """Whiten ``input``."""
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
-        y = _by_itself(tuple(self._options()), None, input, mask, self.weight, self.bias)
+        y = _by_itself(tuple(self._attributes()), None, input, mask, self.weight, self.bias)
         self._warn_once(input)
         return y
 
     def _warning(self, shape: Sequence[int]) -> str | None:
-        return instance.warning(settings_of(self._options()), shape)
+        return instance.warning(settings_of(self._attributes()), shape)
 
 
 class GroupWhitening(PerExampleWhitening):
@@ -149,12 +150,12 @@ class GroupWhitening(PerExampleWhitening):
         """Whiten ``input``."""
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
-        y = _by_itself(tuple(self._options()), self.groups, input, mask, self.weight, self.bias)
+        y = _by_itself(tuple(self._attributes()), self.groups, input, mask, self.weight, self.bias)
         self._warn_once(input)
         return y
 
     def _warning(self, shape: Sequence[int]) -> str | None:
-        return group.warning(settings_of(self._options()), self.groups, shape)
+        return group.warning(settings_of(self._attributes()), self.groups, shape)
 
 
 class SwitchableWhitening(PerExampleWhitening, RunningNorm):
@@ -211,7 +212,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         for name, wanted in (("mean_logits", True), ("covariance_logits", not tied)):
             values = torch.empty(len(self.statistics), device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if wanted else None)
-        shape = settings_of(self._options()).groups_of(self.num_features).shape
+        shape = settings_of(self._attributes()).groups_of(self.num_features).shape
         self._add_statistics(shape, device, wide(dtype or torch.get_default_dtype()))
         self._add_record(device)
         self.reset_parameters()
@@ -233,7 +234,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         buffers: tuple[Any, ...] = self._statistics() if tracks else (None, None, None)
         own = (self.weight, self.bias, *logits, *buffers)
         by_batch = self.training or self.running_mean is None
-        arguments = (tuple(self._options()), self.statistics, by_batch, input, mask, own)
+        arguments = (tuple(self._attributes()), self.statistics, by_batch, input, mask, own)
         y, *new = (
             self._together(arguments) if self.synchronized and self.training else _mixed(*arguments)
         )
@@ -253,15 +254,15 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         return (
             None
             if self.synchronized
-            else few_samples_for_layer(settings_of(self._options()), shape)
+            else few_samples_for_layer(settings_of(self._attributes()), shape)
         )
 
 
 @torch.compiler.allow_in_graph
 def _by_itself(
-    options: tuple[Any, ...], groups: int | None, x: Tensor, mask: Any, weight: Any, bias: Any
+    attributes: tuple[Any, ...], groups: int | None, x: Tensor, mask: Any, weight: Any, bias: Any
 ) -> Tensor:
-    batch = Batch(Options(*options), x, mask, weight)
+    batch = Batch(Attributes(*attributes), x, mask, weight)
     arrays: tuple[Any, ...] = (batch.x, *batch.cast(weight, bias), batch.mask)
     if groups is None:
         return batch.result(instance.whiten(batch.xp, batch.settings, *arrays))
@@ -270,7 +271,7 @@ def _by_itself(
 
 @torch.compiler.allow_in_graph
 def _mixed(
-    options: tuple[Any, ...],
+    attributes: tuple[Any, ...],
     kinds: tuple[str, ...],
     by_batch: bool,
     x: Tensor,
@@ -281,7 +282,7 @@ def _mixed(
     """The output, and the buffers' new values if there are any."""
     *floats, seen = own
     like = next(each for each in reversed(floats) if each is not None)
-    batch = Batch(given := Options(*options), x, mask, like)
+    batch = Batch(given := Attributes(*attributes), x, mask, like)
     *parameters, mean, matrix = batch.cast(*floats)
     xp, settings, state = batch.xp, batch.settings, RunningState(mean, matrix)
     y, statistics = switchable.whiten(

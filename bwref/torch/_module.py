@@ -1,7 +1,6 @@
 """The BatchWhitening module: parameters and buffers around bwref's step."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,13 +13,12 @@ from bwref._arrays.replicas import torch_replicas
 from bwref._batch.recovery import check_coloring
 from bwref._batch.remembered import RememberedWhitening
 from bwref._batch.running import RunningState, estimated_whitening
-from bwref.torch import _calls
+from bwref.torch import _calls, _onnx
 from bwref.torch._base import RunningNorm
-from bwref.torch._calls import Options, Tensors, settings_of, wide
+from bwref.torch._calls import Attributes, Tensors, settings_of, wide
 
 # Outside the modules, so that no copy or pickle holds them.
 _REMEMBERED: WeakKeyDictionary[nn.Module, RememberedWhitening] = WeakKeyDictionary()
-_FOR_ONNX: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 
 
 class BatchWhitening(RunningNorm):
@@ -102,7 +100,7 @@ class BatchWhitening(RunningNorm):
         super().__init__(method, eps)
         self.num_features = features = check_count("num_features", num_features, 1)
         given = (momentum, axis, self.method, group_size, iterations, estimate, synchronized)
-        settings = _calls.checked(Options(features, self.eps, *given))
+        settings = _calls.checked(Attributes(features, self.eps, *given))
         self.momentum = None if momentum is None else float(momentum)
         self.affine, self.track_running_stats = bool(affine), bool(track_running_stats)
         self.axis, self.estimate = settings.axis, settings.estimate
@@ -110,7 +108,8 @@ class BatchWhitening(RunningNorm):
         self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
         self.synchronized, self.process_group = settings.synchronized, process_group
         self._warned = False
-        self._ranks: frozenset[int] = frozenset()  # of the inputs so far, for `freeze`
+        # The ranks of the inputs so far. `freeze` needs no data to choose a layer by them.
+        self._ranks: frozenset[int] = frozenset()
 
         dtype, colors = dtype or torch.get_default_dtype(), affine and recovery == "coloring"
         if colors:
@@ -128,50 +127,49 @@ class BatchWhitening(RunningNorm):
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
         self._widen()
-        options, own, traced = (
-            self._options(),
-            self._tensors(),
-            torch.compiler.is_dynamo_compiling(),
-        )
+        attributes, own = self._attributes(), self._tensors()
+        traced = torch.compiler.is_dynamo_compiling()
         if not (torch.compiler.is_compiling() or input.ndim in self._ranks):
             self._ranks |= {input.ndim}
         if not self.training and own.mean is not None:
             if traced:
-                return _calls.compiled_infer(tuple(options), input, mask, tuple(own))
-            return _calls.infer(options, input, mask, own, self._whitening())
+                return _calls.compiled_infer(tuple(attributes), input, mask, tuple(own))
+            return _calls.infer(attributes, input, mask, own, self._whitening_for_inference())
 
         if not self.track_running_stats:
             own = Tensors(own.weight, own.bias, None, None, None)
         synchronized = self.synchronized and self.training
         if traced:
             group = self._named_group() if synchronized else None
-            y, *new = _calls.compiled_train(tuple(options), input, mask, tuple(own), group)
+            y, *new = _calls.compiled_train(tuple(attributes), input, mask, tuple(own), group)
         else:
             replicas = (
                 torch_replicas(namespace_of(input), self.process_group) if synchronized else None
             )
-            y, *new = _calls.train(options, input, mask, own, replicas)
-            if not self._warned and _calls.warn_if_few_samples(options, input, replicas):
+            y, *new = _calls.train(attributes, input, mask, own, replicas)
+            if not self._warned and _calls.warn_if_few_samples(attributes, input, replicas):
                 self._warned = True
         for buffer, value in zip([x for x in own[2:] if x is not None], new, strict=True):
             buffer.copy_(value.detach())
         return y
 
-    def _options(self) -> Options:
+    def _attributes(self) -> Attributes:
         # Read afresh, so that setting `module.momentum` works as it does on a batch norm.
-        return Options(*[getattr(self, name) for name in Options._fields])
+        return Attributes(*[getattr(self, name) for name in Attributes._fields])
 
     def _tensors(self) -> Tensors:
         return Tensors(self.weight, self.bias, *self._statistics())
 
-    def _whitening(self, derive: Callable[..., Any] | None = None) -> Any:
+    def _whitening_for_inference(self) -> Any:
+        if (constant := _onnx.constant(self)) is not None:
+            return constant
+        return self._whitening(_REMEMBERED.setdefault(self, RememberedWhitening()))
+
+    def _whitening(self, derive: Callable[..., Any] = estimated_whitening) -> Any:
         """The G of the running statistics."""
-        if derive is None and torch.onnx.is_in_onnx_export() and self in _FOR_ONNX:
-            return _FOR_ONNX[self]
         mean, matrix, _ = self._statistics()
-        derive = derive or _REMEMBERED.setdefault(self, RememberedWhitening())
         state = RunningState(mean, matrix.to(wide(matrix.dtype)))
-        return derive(namespace_of(matrix), settings_of(self._options()), state)
+        return derive(namespace_of(matrix), settings_of(self._attributes()), state)
 
     def _named_group(self) -> tuple[str, int] | None:
         if not (distributed.is_available() and distributed.is_initialized()):
@@ -180,16 +178,9 @@ class BatchWhitening(RunningNorm):
         return group.group_name, distributed.get_world_size(group)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        # ONNX cannot decompose a matrix, so G must be a constant. An exporter lists the modules
-        # just before it swaps their buffers for ones without values, and tells them nothing else.
-        if torch.onnx.is_in_onnx_export():
-            mean = self.running_mean
-            if type(mean) is Tensor:
-                # In a thread of its own, which nothing traces.
-                with ThreadPoolExecutor(1) as executor:
-                    _FOR_ONNX[self] = executor.submit(self._whitening, estimated_whitening).result()
+        _onnx.prepare(self, self._whitening)
         return super().named_modules(*args, **kwargs)
 
     def extra_repr(self) -> str:
-        names = (*Options._fields[1:], "affine", "recovery", "track_running_stats")
+        names = (*Attributes._fields[1:], "affine", "recovery", "track_running_stats")
         return ", ".join([str(self.num_features), *(f"{x}={getattr(self, x)!r}" for x in names)])

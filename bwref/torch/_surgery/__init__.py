@@ -1,1 +1,1 @@
-"""convert, recalibrate and freeze, and what they share."""
+"""convert, recalibrate and freeze for PyTorch: the shared tools, on a tree of modules."""

@@ -8,18 +8,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from bwref._arrays.checks import check_choice, listing
-from bwref._arrays.namespaces import namespace_of
-from bwref._batch.recovery import matching_recovery
-from bwref._matrices.moments import Moments
+from bwref._arrays.checks import listing
+from bwref._tools import choosing, converting
+from bwref._tools.affine import Affine
+from bwref._tools.checking import Counterpart
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref.torch._module import BatchWhitening
-from bwref.torch._surgery import checking, choosing, norms, statistics, tree
-from bwref.torch._surgery.checking import Counterpart
-from bwref.torch._surgery.data import calls
+from bwref.torch._surgery import norms, tree
+from bwref.torch._surgery.adapter import TorchAdapter, TorchReference
+from bwref.torch._surgery.data import batches
+from bwref.torch._surgery.norms import TorchNorm
 
 _RANKS = {nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
 _KINDS = {
@@ -29,8 +29,6 @@ _KINDS = {
     "switchable": SwitchableWhitening,
 }
 _FIXED = {"num_features", "axis", "device", "dtype"}
-_LEAST_MOMENTUM = 0.1
-"""The modules' default. A slower average of the covariance lags too far behind the weights."""
 
 
 def convert(
@@ -56,8 +54,8 @@ def convert(
         module: Any module that ``copy.deepcopy`` can copy.
         names: Which batch norms to replace: paths as ``named_modules`` gives them, or a function
             from a batch norm to whether it is chosen. None means all but those that whitening
-            would harm, which a warning lists: norms straight after dropout, and frozen norms
-            unless the predictions stay the same.
+            would harm, which a warning lists: norms that follow dropout with no weights in
+            between, and frozen norms unless the predictions stay the same.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new running statistics from. Without it
@@ -80,88 +78,69 @@ def convert(
         >>> type(new[1]).__name__, torch.allclose(new(x), model(x), atol=1e-4)
         ('BatchWhitening', True)
     """
-    tree.require_module(module)
+    adapter = TorchAdapter(module)
     if fixed := _FIXED & set(arguments):
         raise ValueError(f"Each new module has the {min(fixed)} of the old, so it cannot be given")
-    kind = _KINDS[check_choice("to", to, list(_KINDS))]
-    if kind is not BatchWhitening and "recovery" in arguments:
-        raise ValueError(f"{kind.__name__} has no `recovery`, and cannot keep the predictions")
-    keeps = data is not None and arguments.get("recovery") == "coloring"
-    chosen = choosing.choose(module, names, keeps_predictions=keeps)
+    keeps_predictions = converting.keeps_predictions(to, data, arguments)
+    chosen = choosing.choose(adapter, names, keeps_predictions=keeps_predictions)
     # No whitening equals a norm that goes by each batch's statistics even at inference.
-    kept = [path for path, old in chosen.items() if keeps and old.running_mean is None]
-    memo: dict[int, Any] = {}
-    like = next((x for x in module.parameters() if x.is_floating_point()), torch.empty(0))
-    successors = {
-        old: _successor(kind, old, _as_is(old) if path in kept else arguments, keeps, like, memo)
-        for path, old in chosen.items()
-    }
-    replacements = {old: _with_steps_after(old, new, memo) for old, new in successors.items()}
+    by_batch = [path for path, x in chosen.items() if keeps_predictions and x.running_mean is None]
+
+    memo: dict[int, Any] = {}  # of `copy.deepcopy`, so that what was tied stays tied
+    like, successors, replacements = tree.typical_tensor(module), {}, {}
+    for path, old in chosen.items():
+        as_it_is = {"method": "bn", "affine": old.affine, "bias": old.bias is not None}
+        given = as_it_is if path in by_batch else arguments
+        successors[path] = _successor(_KINDS[to], old, given, keeps_predictions, like)
+        _take_over(old, successors[path], memo)
+        replacements[old] = _with_steps_after(old, successors[path], memo)
     new = tree.rebuilt(module, replacements, memo)
     if data is None:
         return new
 
-    batches = calls(module, data)
-    first = next(batches)
-    tracked = {path: old for path, old in chosen.items() if _has_statistics(successors[old])}
-    if tracked:
-        watched = {path: old if keeps else successors[old] for path, old in tracked.items()}
-        collected = statistics.collect(
-            module if keeps else new,
-            watched,
-            itertools.chain([first], batches),
-            successors if keeps else None,
-        )
-        if unseen := [path for path in tracked if path not in collected]:
-            raise ValueError(
-                f"No sample of `data` reached {listing(unseen)}. Leave them out with `names`."
-            )
-        for path, old in tracked.items():
-            norms.store(successors[old], *collected[path])
-            if keeps:
-                _match(old, successors[old])
-    if keeps and check:
+    rest = batches(module, data)
+    first = next(rest)
+    stream = itertools.chain([first], rest)
+    tracking = {path: x for path, x in successors.items() if _has_statistics(x)}
+    olds = {path: chosen[path] for path in tracking}
+    if tracking and keeps_predictions:
+        converting.learn_statistics(adapter, olds, stream, tracking)
+    elif tracking:
+        converting.learn_statistics(TorchAdapter(new), tracking, stream)
+    if keeps_predictions and check:
         counterparts = {
-            replacements[old]: Counterpart(path, old, float(_gain(old).abs().max()))
-            for path, old in tracked.items()
+            replacements[old]: Counterpart(old, Affine.of(TorchNorm(old)).gain())
+            for old in olds.values()
         }
-        checking.require_same(module, new, counterparts, first)
-    if kept:
+        TorchReference(module, olds, first).require_same(new, counterparts)
+    if by_batch:
         warnings.warn(
-            f"{listing(kept)} have no running statistics. To keep the predictions they have "
+            f"{listing(by_batch)} have no running statistics. To keep the predictions they have "
             "method='bn', and do not whiten.",
             stacklevel=2,
         )
     return new
 
 
-def _as_is(old: Any) -> dict[str, Any]:
-    return {"method": "bn", "affine": old.affine, "bias": old.bias is not None}
-
-
 def _successor(
-    kind: Any,
-    old: Any,
-    arguments: Mapping[str, Any],
-    keeps: bool,
-    like: Tensor,
-    memo: dict[int, Any],
+    kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predictions: bool, like: Tensor
 ) -> Any:
+    """A new module with the settings and flags of ``old``, but for ``arguments``."""
     like = next((x for x in (old.weight, old.running_mean) if x is not None), like)
     tracks = old.running_mean is not None
     carried = {
         "eps": old.eps,
         # 0 is a way to freeze the statistics, and stays.
-        "momentum": 0 if old.momentum == 0 else max(old.momentum or 0, _LEAST_MOMENTUM),
-        "affine": old.affine or keeps,
-        "bias": old.bias is not None or keeps or not old.affine,
+        "momentum": 0 if old.momentum == 0 else max(old.momentum or 0, converting.MIN_UPDATE),
+        "affine": old.affine or keeps_predictions,
+        "bias": old.bias is not None or keeps_predictions or not old.affine,
         "track_running_stats": tracks,
         "synchronized": isinstance(old, nn.SyncBatchNorm),
         "process_group": getattr(old, "process_group", None),
     }
     carried = {name: x for name, x in carried.items() if name in inspect.signature(kind).parameters}
     new = kind(old.num_features, device=like.device, dtype=like.dtype, **{**carried, **arguments})
-    if keeps and tracks and (new.bias is None or new.running_mean is None):
+    if keeps_predictions and tracks and (new.bias is None or new.running_mean is None):
         raise ValueError(
             "A coloring keeps the predictions only with `affine`, `bias` and `track_running_stats`"
         )
@@ -169,48 +148,32 @@ def _successor(
     new._ranks = frozenset(rank for kind, rank in _RANKS.items() if isinstance(old, kind))
     if tracks and not old.track_running_stats and "track_running_stats" not in arguments:
         new.track_running_stats = False  # PyTorch's way to stop the averages and keep them
-    for name in ("weight", "bias"):
-        before, after = getattr(old, name), getattr(new, name)
-        if before is None or after is None:
-            continue
-        if getattr(new, "recovery", None) == "coloring":
-            values = before.detach().diag() if name == "weight" else before.detach().clone()
-            setattr(new, name, nn.Parameter(values, before.requires_grad))
-        else:
-            setattr(new, name, copy.deepcopy(before, memo))  # What was tied stays tied.
-    if tracks and _has_statistics(new) and not like.is_meta:
-        mean, variances = norms.values(old.running_mean), norms.values(old.running_var)
-        covariance = norms.groups_of(old).to_block_diagonal(
-            namespace_of(mean), variances[:, None, None], norms.groups_of(new)
-        )
-        norms.store(new, Moments(1, mean, covariance), 0)
     return new
 
 
-def _has_statistics(new: Any) -> bool:
-    return getattr(new, "running_mean", None) is not None
+def _take_over(old: Any, new: Any, memo: dict[int, Any]) -> None:
+    """Give ``new`` the parameters and the statistics of ``old``, where both have them."""
+    for name in ("weight", "bias"):
+        parameter = getattr(old, name)
+        if parameter is None or getattr(new, name) is None:
+            continue
+        if getattr(new, "recovery", None) == "coloring":
+            values = parameter.detach().diag() if name == "weight" else parameter.detach().clone()
+            setattr(new, name, nn.Parameter(values, parameter.requires_grad))
+        else:
+            setattr(new, name, copy.deepcopy(parameter, memo))
+    if _has_statistics(old) and _has_statistics(new) and not new.running_mean.is_meta:
+        converting.start_uncorrelated(TorchNorm(old), TorchNorm(new))
 
 
-def _with_steps_after(old: Any, new: BatchWhitening, memo: dict[int, Any]) -> nn.Module:
+def _has_statistics(norm: Any) -> bool:
+    return getattr(norm, "running_mean", None) is not None
+
+
+def _with_steps_after(old: Any, new: nn.Module, memo: dict[int, Any]) -> nn.Module:
     if not (names := norms.steps_after(old)):
         return new
     steps = OrderedDict(norm=new, **{x: copy.deepcopy(getattr(old, x), memo) for x in names})
     chain = nn.Sequential(steps)
     chain.training = old.training
     return chain
-
-
-def _gain(old: Any) -> Tensor:
-    return norms.recovery(old)[0] / torch.sqrt(norms.values(old.running_var) + old.eps)
-
-
-@torch.no_grad()
-def _match(old: Any, new: BatchWhitening) -> None:
-    """Undo the whitening that the module really applies, roundings included."""
-    mean, gain = norms.values(new.running_mean), _gain(old)
-    offset = norms.recovery(old)[1] - gain * norms.values(old.running_mean)
-    coloring, shift = matching_recovery(
-        namespace_of(mean), mean, norms.whitening(new), gain, offset
-    )
-    new.weight.copy_(coloring)
-    new.bias.copy_(shift)

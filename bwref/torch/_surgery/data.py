@@ -13,13 +13,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bwref._arrays.checks import check_count
 from bwref._arrays.torch_private import tree_leaves, tree_map, wrapped
+from bwref.torch._surgery.tree import typical_tensor
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
+    """One batch, as what ``forward`` is called with."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def of(self, module: nn.Module, subject: str = "The module") -> Any:
+    def pass_to(self, module: nn.Module, subject: str = "The module") -> Any:
         # A module may work on its input in place.
         args, kwargs = tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, tuple(self))
         try:
@@ -36,23 +39,22 @@ class Call(NamedTuple):
             ) from error
 
 
-def calls(module: nn.Module, data: Any, batch_size: int = 256) -> Iterator[Call]:
-    """One for each batch, on the module's device. There is at least one."""
+def batches(module: nn.Module, data: Any, batch_size: int = 256) -> Iterator[Arguments]:
+    """The batches of ``data``, on the module's device. There is at least one."""
     batch_size = check_count("batch_size", batch_size, 1)
     signature = inspect.signature(_unwrapped(module).forward)
     if isinstance(data, tuple):
         _warn_if_batches(data, len(_inputs(signature, data).args))
-    tensors = [*module.parameters(), *module.buffers()]
-    like = next((x for x in tensors if x.is_floating_point()), torch.empty(0))
+    like = typical_tensor(module)
 
     def moved(x: Any) -> Any:
         x = torch.tensor(np.ascontiguousarray(x)) if isinstance(x, np.ndarray) else x
         if not torch.is_tensor(x):
             return x
-        # NumPy's default, which no float32 module takes.
+        # float64 is NumPy's default, which no float32 module takes.
         return x.to(like.device, like.dtype if x.dtype == torch.float64 else x.dtype)
 
-    found = (tree_map(moved, _inputs(signature, batch)) for batch in _batches(data, batch_size))
+    found = (tree_map(moved, _inputs(signature, batch)) for batch in _split(data, batch_size))
     if (first := next(found, None)) is None:
         raise ValueError("`data` holds no batches. If it is an iterator, it may be used up.")
     return itertools.chain([first], found)
@@ -76,7 +78,7 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, torch.Tensor | np.ndarray)
 
 
-def _batches(data: Any, batch_size: int) -> Iterator[Any]:
+def _split(data: Any, batch_size: int) -> Iterator[Any]:
     if isinstance(data, IterableDataset):
         raise TypeError("`data` is an IterableDataset, which gives no batches. Use a DataLoader.")
     order = torch.Generator().manual_seed(0)
@@ -106,20 +108,20 @@ def _rows(data: Any, indices: Any) -> Any:
     return tree_map(lambda x: x[indices], data)
 
 
-def _inputs(signature: inspect.Signature, batch: Any) -> Call:
+def _inputs(signature: inspect.Signature, batch: Any) -> Arguments:
     """As much of a batch as ``forward`` requires. The rest is taken for labels."""
     parameters = signature.parameters.values()
     positional = [x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     required = max(1, sum(x.default is x.empty for x in positional))
     if isinstance(batch, Mapping):
         named = {name: x for name, x in batch.items() if name in signature.parameters}
-        return Call((), named) if named else Call((dict(batch),), {})
+        return Arguments((), named) if named else Arguments((dict(batch),), {})
     if not isinstance(batch, list | tuple):
-        return Call((batch,), {})
+        return Arguments((batch,), {})
     # ((x1, x2), y) or ({"x1": ...}, y)
     nested = bool(batch) and isinstance(batch[0], list | tuple) and len(positional) >= len(batch[0])
     if nested:
-        return Call(tuple(batch[0]), {})
+        return Arguments(tuple(batch[0]), {})
     if batch and isinstance(batch[0], Mapping) and set(batch[0]) & set(signature.parameters):
         return _inputs(signature, batch[0])
-    return Call(tuple(batch[:required]), {})
+    return Arguments(tuple(batch[:required]), {})

@@ -1,28 +1,28 @@
-"""One view of both kinds of norm. What it returns is in float64 and in main memory."""
+"""PyTorch's batch norms and ours, as the tools see them."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bwref._arrays.groups import Groups
-from bwref._arrays.namespaces import namespace_of
-from bwref._arrays.torch_private import BatchNorm
+from bwref._arrays.namespaces import Array, Namespace, namespace_of
+from bwref._arrays.torch_private import BatchNorm, is_narrow
 from bwref._batch import step
-from bwref._batch.running import estimated_whitening, state_of
 from bwref._matrices.moments import Moments
+from bwref._tools.views import Kind, NormVariables, NormView, Values
 from bwref.torch._base import RunningNorm
-from bwref.torch._calls import Batch, Options, settings_of, wide
+from bwref.torch._calls import Attributes, Batch, settings_of, wide
 from bwref.torch._family import SwitchableWhitening
 from bwref.torch._module import BatchWhitening
 
-_PLAIN = (
+_PLAIN_FORWARDS = (
     BatchNorm.forward,
     nn.SyncBatchNorm.forward,
     BatchWhitening.forward,
     SwitchableWhitening.forward,
 )
-_WITH_ACTIVATION = {
+_FORWARDS_WITH_ACTIVATION = {
     ("timm.layers.norm_act", "BatchNormAct2d.forward"),
     ("timm.layers.norm_act", "SyncBatchNormAct.forward"),
 }
@@ -39,62 +39,59 @@ def keeps_statistics(norm: Any, root: nn.Module) -> bool:
     return norm.running_mean is not None and stopped
 
 
-def steps_after(norm: nn.Module) -> list[str] | None:
-    """The names of the children that its ``forward`` runs after the norm. None if unknown."""
-    forward = type(norm).forward
-    if forward in _PLAIN:
-        return []
-    known = (forward.__module__, forward.__qualname__) in _WITH_ACTIVATION
-    return [name for name in ("drop", "act") if hasattr(norm, name)] if known else None
-
-
-def values(x: Any) -> Tensor:
-    return x.detach().cpu().double()
-
-
-def options_of(norm: Any) -> Options:
-    if isinstance(norm, BatchWhitening | SwitchableWhitening):
-        return norm._options()
-    return Options(norm.num_features, norm.eps, None, 1, "bn", 1, 1, "covariance", False)
-
-
-def groups_of(norm: Any) -> Groups:
-    return settings_of(options_of(norm)).groups_of(norm.num_features)
-
-
-def recovery(norm: Any) -> tuple[Tensor, Tensor]:
-    """The weight and the bias, which are ones and zeros for a norm that has none."""
-    ones = torch.ones(norm.num_features, dtype=torch.float64, device="cpu")
-    return (
-        ones if norm.weight is None else values(norm.weight),
-        0 * ones if norm.bias is None else values(norm.bias),
+def has_own_forward(norm: nn.Module) -> bool:
+    """Whether it may compute something that no tool knows of."""
+    return "forward" in vars(norm) or not (
+        type(norm).forward in _PLAIN_FORWARDS or steps_after(norm)
     )
 
 
-def whitening(norm: BatchWhitening) -> Tensor:
-    """Each group's G at inference, roundings included."""
-    return values(norm._whitening(estimated_whitening))
+def steps_after(norm: nn.Module) -> list[str]:
+    """The names of the children that one of timm's norms runs after normalizing."""
+    forward = type(norm).forward
+    is_timms = (forward.__module__, forward.__qualname__) in _FORWARDS_WITH_ACTIVATION
+    return [name for name in ("drop", "act") if is_timms and hasattr(norm, name)]
 
 
-def measure(norm: Any, x: Tensor, mask: Tensor | None = None) -> Moments:
-    """A batch's moments, measured on its device, so that only the small matrices leave it."""
-    batch = Batch(options_of(norm), x.detach(), mask, norm.running_mean)
-    return Moments(*map(values, step.measure(batch.xp, batch.settings, batch.x, batch.mask)))
+def to_numpy(tensor: Tensor) -> Values:
+    """The values, which may share the tensor's memory. Half precision becomes float32."""
+    return np.asarray((tensor.float() if is_narrow(tensor) else tensor).numpy(force=True))
 
 
-@torch.no_grad()
-def store(norm: Any, moments: Moments, batches: int) -> None:
-    """Set the running statistics to those of so many batches, which together have these moments."""
-    norm.running_mean.copy_(moments.mean)
-    norm.num_batches_tracked.fill_(batches)
-    if isinstance(norm, SwitchableWhitening):
-        norm.running_covariance.copy_(moments.covariance)
-        return
-    if not isinstance(norm, BatchWhitening):
-        # A batch norm keeps the unbiased variance.
-        count = float(moments.count)
-        norm.running_var.copy_(moments.covariance[:, 0, 0] * count / max(count - 1, 1))
-        return
-    matrix = getattr(norm, f"running_{norm.estimate}")
-    moments = moments._replace(covariance=moments.covariance.to(matrix.device, wide(matrix.dtype)))
-    matrix.copy_(state_of(namespace_of(matrix), settings_of(options_of(norm)), moments).matrix)
+class TorchNorm(NormView):
+    def __init__(self, norm: Any) -> None:
+        kind: Kind
+        if is_standard(norm):
+            kind, spread = "standard", norm.running_var
+            self._attributes = Attributes(norm.num_features, norm.eps, method="bn")
+        else:
+            kind = "whitening" if isinstance(norm, BatchWhitening) else "switchable"
+            spread, self._attributes = norm._statistics()[1], norm._attributes()
+        variables = NormVariables(norm.weight, norm.bias, norm.running_mean, spread)
+        super().__init__(norm, kind, settings_of(self._attributes), variables)
+
+    def to_numpy(self, tensor: Tensor) -> Values:
+        return to_numpy(tensor)
+
+    def write(self, variable: Tensor, values: Values) -> None:
+        with torch.no_grad():
+            variable.copy_(torch.tensor(values, device="cpu"))
+
+    def on_device(self, values: Values) -> tuple[Namespace, Array]:
+        like = self.variables.spread
+        tensor = torch.tensor(values, dtype=wide(like.dtype), device=like.device)
+        return namespace_of(tensor), tensor
+
+    def measure(self, inputs: Tensor, mask: Tensor | None) -> Moments:
+        batch = Batch(self._attributes, inputs.detach(), mask, self.variables.mean)
+        return Moments(*map(self.read, step.measure(batch.xp, batch.settings, batch.x, batch.mask)))
+
+    def stored_variables(self) -> list[Tensor]:
+        return list(self.layer.buffers(recurse=False))
+
+    def store(self, moments: Moments, batches: int = 0) -> None:
+        if self.kind == "standard":  # PyTorch keeps the unbiased variance.
+            correction = moments.count / max(moments.count - 1, 1)
+            moments = moments._replace(covariance=moments.covariance * correction)
+        super().store(moments)
+        self.layer.num_batches_tracked.fill_(batches)

@@ -1,15 +1,14 @@
 """Running statistics from a pass over the data."""
 
-import warnings
 from typing import Any
 
-import torch
 from torch import nn
 
-from bwref._arrays.checks import listing
 from bwref._arrays.torch_private import BatchNorm
-from bwref.torch._surgery import norms, statistics, tree
-from bwref.torch._surgery.data import calls
+from bwref._tools import pooling
+from bwref.torch._surgery import norms, tree
+from bwref.torch._surgery.adapter import TorchAdapter
+from bwref.torch._surgery.data import batches
 
 
 def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
@@ -42,47 +41,20 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
         >>> model[1].running_mean.item(), round(model[1].running_covariance.item(), 3)
         (4.0, 5.0)
     """
-    tree.require_module(module)
+    adapter = TorchAdapter(module)
     found = tree.find(module, BatchNorm)
     found = {path: norm for path, norm in found.items() if norm.running_mean is not None}
     if not found:
         raise ValueError(
-            f"The {type(module).__name__} has no norm with running statistics. "
+            f"{adapter.label} has no norm with running statistics. "
             "Instance and group whitening keep none."
         )
-    kept = {
+    spared = {
         "they are frozen, or in `eval()` while the module trains": [
             path for path, norm in found.items() if norms.keeps_statistics(norm, module)
         ],
         "they have a `forward` of their own": [
-            path
-            for path, norm in found.items()
-            if norms.steps_after(norm) is None or "forward" in vars(norm)
+            path for path, norm in found.items() if norms.has_own_forward(norm)
         ],
     }
-    chosen = {path: x for path, x in found.items() if not any(path in y for y in kept.values())}
-    if not chosen:
-        raise ValueError(f"No norm can be recalibrated. {' '.join(_reasons(kept))}")
-    collected = statistics.collect(module, chosen, calls(module, data, batch_size))
-
-    # Before anything is stored, since a warning may be set to raise.
-    kept["no sample reached them"] = [path for path in chosen if path not in collected]
-    for reason in _reasons(kept):
-        warnings.warn(reason, stacklevel=2)
-    before = [(x, x.clone()) for norm in chosen.values() for x in norm.buffers(recurse=False)]
-    try:
-        for path, (moments, batches) in collected.items():
-            norms.store(chosen[path], moments, batches)
-    except BaseException:
-        with torch.no_grad():
-            for buffer, value in before:
-                buffer.copy_(value)
-        raise
-
-
-def _reasons(kept: dict[str, list[str]]) -> list[str]:
-    return [
-        f"These norms keep their statistics, as {reason}: {listing(paths)}."
-        for reason, paths in kept.items()
-        if paths
-    ]
+    pooling.recalibrate(adapter, found, batches(module, data, batch_size), spared)

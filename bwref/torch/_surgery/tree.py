@@ -23,6 +23,12 @@ def find(module: nn.Module, kinds: Any) -> dict[str, Any]:
     return {path: each for path, each in module.named_modules() if isinstance(each, kinds)}
 
 
+def typical_tensor(module: nn.Module) -> torch.Tensor:
+    """One with the device and the floating-point dtype that ``module`` computes in."""
+    tensors = (*module.parameters(), *module.buffers())
+    return next((x for x in tensors if x.is_floating_point()), torch.empty(0))
+
+
 def label(path: str, module: nn.Module) -> str:
     return f"{path!r} ({type(module).__name__})" if path else f"the {type(module).__name__}"
 

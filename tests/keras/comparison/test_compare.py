@@ -10,6 +10,7 @@ import pytest
 
 import bwkeras
 from bwkeras._comparison import contender, feeds, scoring
+from tests.keras.surgery.backends import also_on, cases, everywhere
 from tests.support.harness import BACKEND
 from tests.support.oracle import assert_close
 
@@ -53,6 +54,7 @@ def correlated():
     return model, compare(model, problem(0.9), rate_factors=[1, 6, 1e15], seeds=2)
 
 
+@everywhere
 def test_every_run_is_gradient_descent_at_its_rate(correlated):
     finite = [run for run in correlated[1].runs if run.rate_factor < 10]
     assert len(finite) == 8
@@ -80,6 +82,7 @@ def test_a_run_that_diverges_is_a_result(correlated):
     assert "diverged" in str(result)
 
 
+@everywhere
 def test_the_model_is_unchanged(correlated):
     model = correlated[0]
     np.testing.assert_equal(model.get_weights(), network().get_weights())
@@ -115,6 +118,7 @@ def test_batch_norm_wins_where_whitening_weakens_the_signal():
 
 
 @pytest.mark.slow
+@everywhere
 def test_a_schedule_of_the_users_own_is_scaled_whole():
     class Tent(keras.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):
@@ -131,6 +135,7 @@ def test_a_schedule_of_the_users_own_is_scaled_whole():
 
 
 @pytest.mark.slow
+@also_on("tensorflow")
 def test_the_whole_recipe_reaches_the_copies():
     def fresh():
         inner = keras.optimizers.AdamW(0.1, weight_decay=2.0, clipvalue=0.5)
@@ -165,6 +170,7 @@ def test_which_way_a_metric_of_the_users_own_goes(sign):
 
 
 @pytest.mark.slow
+@also_on("tensorflow")
 def test_several_inputs_and_outputs_as_lists():
     (x, y), inputs = problem(0.9), [keras.Input((1,)), keras.Input((1,))]
     norm = keras.layers.BatchNormalization(epsilon=1e-9, center=False, scale=False)
@@ -206,7 +212,10 @@ def in_form(form, x, y):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["arrays", "PyDataset", "the framework's"])
+@pytest.mark.parametrize(
+    "form", cases(["arrays", "PyDataset", "the framework's"], tensorflow=[2], jax=[0])
+)
+@everywhere
 def test_runs_of_one_seed_share_their_batches_and_their_dropout(form):
     data = in_form(form, *problem(0.5))
     result = compare(
@@ -330,7 +339,8 @@ def test_eight_hits_against_seven_are_too_close_to_call(metric):
     assert "too close to call" in result.advice
 
 
-@pytest.mark.parametrize("size", [1, 8, 64])
+@pytest.mark.parametrize("size", cases([1, 8, 64], tensorflow=[1], jax=[1]))
+@everywhere
 def test_the_scores_without_each_part_of_the_examples(size):
     x, y = (part[:64] for part in problem(0.5))
     model = network(metrics=[keras.metrics.RootMeanSquaredError("rmse")])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import bwkeras
-from bwkeras._diagnosis.advice import Suggestion
 from bwkeras.layers import BatchWhitening
+from bwref._tools.diagnosis import Suggestion
 from tests.support import oracle
 from tests.support.harness import to_numpy
 from tests.support.oracle import assert_close

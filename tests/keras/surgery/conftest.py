@@ -2,6 +2,7 @@ import gc
 
 import pytest
 
+from tests.keras.surgery.backends import pytest_pycollect_makeitem  # noqa: F401
 from tests.support.harness import BACKEND
 
 

@@ -1,11 +1,10 @@
-"""Keras's own networks, from batch normalization to whitening and back to stock layers."""
+"""One of Keras's own networks, from batch normalization to whitening and back to stock layers."""
 
 import keras
 import numpy as np
 import pytest
 
 from bwkeras import convert, freeze, recalibrate
-from tests.support.harness import BACKEND
 from tests.support.networks import kinds, predict
 
 
@@ -28,10 +27,9 @@ def trained_looking(make, x, rng):
 @pytest.mark.filterwarnings("ignore:A batch of .* cannot whiten")
 @pytest.mark.filterwarnings("ignore:The frozen model has")
 @pytest.mark.slow
-@pytest.mark.parametrize("name", {"tensorflow": ["ResNet50"], "torch": ["MobileNetV2"]}[BACKEND])
-def test_convert_train_and_freeze(name, rng):
+def test_convert_train_and_freeze(rng):
     x, unseen = rng.normal(size=(2, 16, 64, 64, 3)).astype("float32")
-    model = trained_looking(getattr(keras.applications, name), x, rng)
+    model = trained_looking(keras.applications.MobileNetV2, x, rng)
     expected = predict(model, unseen)
     assert expected.reshape(16, 10).std(0).min() > 0.01, "the predictions must depend on the input"
 
@@ -53,7 +51,7 @@ def test_convert_train_and_freeze(name, rng):
     np.testing.assert_allclose(predict(frozen, unseen), trained, atol=1e-3)
 
     # A trained coloring is a full matrix. Without one, a feature needs its group's 64 weights.
-    if depthwise := [x for x in model.layers if isinstance(x, keras.layers.DepthwiseConv2D)]:
-        with pytest.warns(UserWarning, match=r"parameters, \d+% more"):
-            size = freeze(convert(model)).count_params()
-        assert size <= model.count_params() + 64 * sum(x.output.shape[-1] for x in depthwise)
+    depthwise = [x for x in model.layers if isinstance(x, keras.layers.DepthwiseConv2D)]
+    with pytest.warns(UserWarning, match=r"parameters, \d+% more"):
+        size = freeze(convert(model), check=False).count_params()
+    assert size <= model.count_params() + 64 * sum(x.output.shape[-1] for x in depthwise)

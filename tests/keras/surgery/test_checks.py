@@ -11,6 +11,7 @@ from keras.layers import BatchNormalization
 
 from bwkeras import convert, freeze
 from bwkeras.layers import BatchWhitening
+from tests.keras.surgery.backends import also_on, everywhere
 from tests.support.harness import to_numpy
 from tests.support.networks import data_for, kinds, predict, scramble, stack
 from tests.support.oracle import assert_close
@@ -31,6 +32,7 @@ class Opaque(layers.Layer):
 
 
 @pytest.mark.parametrize("how", ["keeping", "plain", "freeze"])
+@also_on("tensorflow")
 def test_a_copy_that_differs_is_refused_by_its_first_layer(how, rng):
     norm = BatchWhitening if how == "freeze" else BatchNormalization
     # The difference never reaches the output, for these weights.
@@ -72,6 +74,7 @@ def test_what_cannot_be_checked_is_said(rng):
 )
 class TestPadding:
     @pytest.mark.parametrize("tokens", [False, True])
+    @also_on("tensorflow")
     def test_is_refused_if_a_later_layer_reads_it(self, rng, tokens):
         first = layers.Embedding(9, 3, mask_zero=True) if tokens else layers.Masking()
         model = stack(
@@ -80,6 +83,7 @@ class TestPadding:
         with pytest.raises(ValueError, match=r"differs at the layer 'reader'.* masked positions"):
             freeze(scramble(model, rng))
 
+    @everywhere
     def test_is_found_in_any_row_of_the_batch(self, rng):
         model = scramble(
             stack((4, 3), layers.Masking(), BatchNormalization(), layers.Flatten()), rng
@@ -114,6 +118,7 @@ class TestPadding:
         assert_close(predict(freeze(model), x), predict(model, x), 1e-4)
 
 
+@everywhere
 def test_layers_that_are_rematerialized(rng):
     inputs = keras.Input((4,))
     with keras.RematScope(mode="full"):

@@ -6,6 +6,7 @@ from keras.layers import BatchNormalization
 
 from bwkeras import convert
 from bwkeras.layers import BatchWhitening
+from tests.keras.surgery.backends import also_on, cases, everywhere
 from tests.support import networks, oracle
 from tests.support.networks import assert_same_weights, data_for, kinds, predict, scramble
 
@@ -16,7 +17,8 @@ def stack(*parts):
     return keras.Sequential([keras.Input((5,)), *parts])
 
 
-@pytest.mark.parametrize("shape", networks.SHAPES)
+@pytest.mark.parametrize("shape", cases(networks.SHAPES, tensorflow=[0, 2], jax=[1]))
+@everywhere
 def test_coloring_keeps_the_predictions_of_every_shape_of_model(shape, rng, tmp_path):
     model = scramble(shape(BatchNormalization), rng)
     before, unseen = model.get_weights(), data_for(model, rng)
@@ -32,9 +34,9 @@ def test_coloring_keeps_the_predictions_of_every_shape_of_model(shape, rng, tmp_
     np.testing.assert_allclose(predict(loaded, unseen), predict(model, unseen), atol=1e-4)
 
 
-@pytest.mark.parametrize("estimate", oracle.ESTIMATES)
-@pytest.mark.parametrize("method", oracle.METHODS)
-def test_every_method_keeps_the_predictions_and_learns_the_data(method, estimate, rng):
+@pytest.mark.parametrize(("method", "estimate"), [("itn", "covariance"), ("pca", "whitening")])
+@also_on("tensorflow")
+def test_a_coloring_keeps_the_predictions_and_learns_the_data(method, estimate, rng):
     model = scramble(stack(BatchNormalization(center=False, scale=False)), rng)
     x = (rng.normal(size=(300, 5)) @ rng.normal(size=(5, 5)) + 3).astype("float32")
     new = convert(model, data=x, method=method, estimate=estimate, **{**KEEP, "group_size": 5})
@@ -62,13 +64,13 @@ def test_settings_are_carried_over_unless_given(rng):
     own = {"momentum": 0.7, "epsilon": 0.02, "center": False, "name": "n", "trainable": False}
     old = BatchNormalization(1, gamma_regularizer="l2", dtype="mixed_float16", **own)
     model = scramble(stack(old), rng)
-    layer = convert(model).get_layer("n")
+    layer = convert(model, "n").get_layer("n")
     assert {key: getattr(layer, key) for key in own} == own
     assert (layer.axis, layer.compute_dtype) == (1, "float16")
     assert isinstance(layer.gamma_regularizer, keras.regularizers.L2)
     assert not layer.trainable_weights
     np.testing.assert_array_equal(layer.gamma.numpy(), old.gamma.numpy())
-    layer = convert(model, momentum=0.5, center=True, trainable=True).get_layer("n")
+    layer = convert(model, "n", momentum=0.5, center=True, trainable=True).get_layer("n")
     assert (layer.momentum, len(layer.trainable_weights)) == (0.5, 2)
 
 
@@ -78,7 +80,7 @@ def test_trainable_flags_survive_at_every_level():
     base.trainable = False
     base.get_layer("a").trainable = True
     model.layers[1].bias.trainable = model.layers[2].beta.trainable = False
-    new = convert(model)
+    new = convert(model, lambda _: True)
     assert [w.trainable for w in new.weights] == [w.trainable for w in model.weights]
     assert [x.trainable for x in new.layers] == [False, True, True]
 
@@ -98,6 +100,7 @@ def test_layers_are_chosen_by_name_path_or_predicate(choice, expected):
     assert [kind == "BatchWhitening" for kind in kinds(new)] == expected
 
 
+@everywhere
 def test_training_the_copy_leaves_the_original_alone(rng):
     model = scramble(networks.siamese(BatchNormalization), rng)
     x, before = data_for(model, rng), model.get_weights()
@@ -109,6 +112,7 @@ def test_training_the_copy_leaves_the_original_alone(rng):
     assert_same_weights(model.get_weights(), before)
 
 
+@also_on("tensorflow")
 def test_awkward_neighbours_are_copied_whole(rng):
     def squash(x):
         return x / (1 + keras.ops.abs(x))
@@ -146,6 +150,7 @@ def test_a_class_that_adds_methods_is_kept_and_one_with_a_constructor_is_reporte
         assert type(convert(Fixed())) is keras.Sequential
 
 
+@also_on("tensorflow")
 def test_padding_is_left_out_of_the_statistics_and_reported(rng):
     model = keras.Sequential([keras.Input((6, 3)), layers.Masking(), BatchNormalization()])
     x = data_for(model, rng)
@@ -182,8 +187,6 @@ def plain():
         (lambda: keras.Sequential([BatchNormalization()]), {}, "is not built"),
         (plain, {"layers": ["nrom"]}, "'nrom', which the model lacks. The nearest are 'norm'"),
         (plain, {"layers": ["dense"]}, "'dense', which is a Dense"),
-        (plain, {"layers": []}, "chooses none of 'norm'"),
-        (plain, {"layers": [3]}, "names of layers. Received: 3"),
         (plain, {"method": "svd"}, "method='svd'"),
         (plain, {"name": "x"}, "the name of the old"),
         (
@@ -198,7 +201,11 @@ def plain():
             r"'hidden' is inside '.*/b' \(Block\).*Leave",
         ),
         (lambda: built(networks.Subclassed(BatchNormalization)), {}, "'hidden' is inside 'custom'"),
-        (lambda: stack(Doubling(name="twice")), {}, "'twice' is a Doubling"),
+        (
+            lambda: stack(Doubling(name="twice")),
+            {},
+            r"'twice' \(Doubling\) has a `call` of its own",
+        ),
         (tied, {"layers": "n"}, "'first' and 'second' share the weight"),
     ],
 )

@@ -11,6 +11,7 @@ from keras.layers import BatchNormalization
 
 from bwkeras import convert, diagnose, freeze, recalibrate
 from bwkeras.layers import BatchWhitening, Uout
+from tests.keras.surgery.backends import also_on, cases, everywhere
 from tests.support.harness import BACKEND, OLD_KERAS, to_numpy
 from tests.support.networks import data_for, kinds, predict, scramble, stack
 from tests.support.oracle import assert_close
@@ -41,7 +42,8 @@ LORA = {
 }
 
 
-@pytest.mark.parametrize("name", LORA)
+@pytest.mark.parametrize("name", cases(LORA, tensorflow=[0]))
+@also_on("tensorflow")
 def test_lora_keeps_both_factors(name, rng):
     shape, make = LORA[name]
     model = stack(shape, old := make(lora_rank=2), BatchNormalization())
@@ -65,7 +67,8 @@ class Attention(layers.MultiHeadAttention):
         return keras.KerasTensor(x.shape, x.dtype)
 
 
-@pytest.mark.parametrize("change", ["int8", "float8", "lora"])
+@pytest.mark.parametrize("change", cases(["int8", "float8", "lora"], tensorflow=[0]))
+@also_on("tensorflow")
 def test_what_was_done_to_inner_layers_is_carried_over(change, rng):
     model = scramble(stack((3, 6), layers.Dense(8), Attention(2, 4), BatchNormalization()), rng)
     if change == "lora":
@@ -120,6 +123,7 @@ class Custom(layers.Layer):
         )
 
 
+@everywhere
 def test_attributes_and_constants_of_a_custom_layer(rng):
     model = stack((6,), custom := Custom(), BatchNormalization())
     custom.gain, custom.late, model.class_names = 3.0, 2.0, ["cat", "dog"]
@@ -128,6 +132,7 @@ def test_attributes_and_constants_of_a_custom_layer(rng):
     assert new.class_names == frozen.class_names == ["cat", "dog"]
 
 
+@also_on("tensorflow")
 def test_a_variable_of_the_old_model_is_never_shared():
     class Holder(layers.Layer):
         def __init__(self, inner, **kwargs):
@@ -197,6 +202,7 @@ class Heads(layers.Layer):
         return self.dropout(self.last)
 
 
+@everywhere
 def test_a_custom_layer_after_use(rng):
     model = stack((3,), Heads({"z": 1.0, "a": 3.0}), BatchNormalization())
     model.predict_on_batch(x := data_for(model, rng))
@@ -239,8 +245,14 @@ HAS_RENORM = "renorm" in BatchNormalization().get_config()
 
 
 @pytest.mark.parametrize(
-    "make", [layers.LSTM, lambda *a, **k: layers.Bidirectional(layers.GRU(*a, **k))]
+    "make",
+    cases(
+        [layers.LSTM, lambda *a, **k: layers.Bidirectional(layers.GRU(*a, **k))],
+        tensorflow=[0],
+        jax=[0],
+    ),
 )
+@everywhere
 def test_a_stateful_rnn_goes_on_where_it_was(make, rng):
     model = scramble(stack((3, 2), make(4, stateful=True), BatchNormalization(), batch_size=8), rng)
     x = data_for(model, rng, 24)
@@ -287,8 +299,9 @@ def test_our_layers_cannot_be_frozen_if_they_always_train(kind, nested):
 
 @pytest.mark.filterwarnings("ignore:Keras hands an earlier layer's `training=True`")
 @pytest.mark.filterwarnings("error:.* not checked")
-@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("seed", cases([None, 3], tensorflow=[0]))
 @pytest.mark.parametrize("arguments", [{}, {"training": False}], ids=str)
+@also_on("tensorflow")
 def test_monte_carlo_dropout_stays(arguments, seed, rng):
     inputs = keras.Input((6,))
     h = layers.Dropout(0.5, seed=seed)(layers.Dense(8)(inputs), training=True)
@@ -336,6 +349,7 @@ def native_layer():
     return (layer := Counting()), lambda: layer.calls.numpy()
 
 
+@everywhere
 def test_state_outside_keras_is_left_unchanged(rng):
     layer, state = native_layer()
     model = stack((6,), layer, BatchNormalization())
@@ -345,11 +359,3 @@ def test_state_outside_keras_is_left_unchanged(rng):
     new = convert(model, data=x, **KEEP)
     new(x, training=True)
     np.testing.assert_equal(state(), before)
-
-
-def test_a_renamed_private_name_of_keras_is_named(monkeypatch):
-    inputs = keras.Input((6,))
-    model = keras.Model(inputs, BatchNormalization()(inputs))
-    monkeypatch.delitem(vars(model), "_nodes_by_depth")
-    with pytest.raises(RuntimeError, match=r"Keras lacks a private name .* for convert and freeze"):
-        convert(model)

@@ -9,6 +9,8 @@ import tensorflow as tf
 from keras import layers
 
 from bwkeras import convert, diagnose, freeze, recalibrate
+from tests.keras.surgery.backends import also_on
+from tests.support.harness import BACKEND
 from tests.support.networks import predict
 from tests.support.oracle import assert_close
 
@@ -91,7 +93,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS if BACKEND == "torch" else ["CSR", "a sparse tensor"])
+@also_on("tensorflow")
 def test_every_example_is_read(form):
     make, data, seen = FORMS[form]
     model = make()
@@ -147,6 +150,7 @@ def test_a_pair_that_could_be_labels_or_batches_is_reported(make, width, reading
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@also_on("tensorflow")
 def test_a_refusal_gives_the_true_reason(make, data, message):
     with pytest.raises((TypeError, ValueError), match=message):
         recalibrate(make(), data, verbose=False)

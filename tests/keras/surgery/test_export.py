@@ -15,6 +15,7 @@ from bwkeras.layers import (
     SwitchableWhitening,
     Uout,
 )
+from tests.keras.surgery.backends import everywhere
 from tests.support.networks import data_for, predict, scramble
 
 
@@ -88,6 +89,7 @@ def the_family():
 )
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.slow
+@everywhere
 def test_the_exported_file_gives_the_predictions(kind, stack, frozen, rng, tmp_path):
     model = scramble(keras.Sequential(stack()), rng)
     x, (name, run) = data_for(model, rng, 5), FILES[kind]
@@ -102,6 +104,7 @@ def test_the_exported_file_gives_the_predictions(kind, stack, frozen, rng, tmp_p
 
 
 @pytest.mark.slow
+@everywhere
 def test_exporting_leaves_no_constants_in_the_model(rng, tmp_path):
     model = keras.Sequential([keras.Input((4,)), BatchWhitening(method="zca", momentum=0)])
     x, (name, _) = 5 * data_for(model, rng, 50), FILES[FORMATS[0]]

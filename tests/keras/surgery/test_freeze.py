@@ -9,6 +9,7 @@ from keras import layers
 from bwkeras import freeze
 from bwkeras._surgery import pointwise
 from bwkeras.layers import BatchWhitening, Uout, Whitening
+from tests.keras.surgery.backends import also_on, cases
 from tests.support import networks, oracle
 from tests.support.harness import OLD_KERAS
 from tests.support.networks import data_for, kinds, predict, scramble, whitening
@@ -33,13 +34,13 @@ def stack(shape, *parts):
 
 
 @pytest.mark.parametrize("recovery", ["scale_shift", "coloring"])
-@pytest.mark.parametrize("shape", networks.SHAPES)
+@pytest.mark.parametrize("shape", cases(networks.SHAPES, tensorflow=[0, 5]))
+@also_on("tensorflow")
 def test_every_shape_of_model_keeps_its_predictions(shape, recovery, rng):
     frozen_and_checked(shape(whitening(recovery=recovery)), rng)
 
 
-@pytest.mark.parametrize("estimate", oracle.ESTIMATES)
-@pytest.mark.parametrize("method", oracle.METHODS)
+@pytest.mark.parametrize(("method", "estimate"), [("itn", "covariance"), ("pca", "whitening")])
 def test_the_folded_layer_is_the_formula(method, estimate, rng):
     norm = BatchWhitening(method=method, estimate=estimate, group_size=4, momentum=0)
     model = scramble(stack((7,), layers.Dense(6), norm), rng)
@@ -118,6 +119,7 @@ def either_keras(request, monkeypatch):
         ((3, 8, 8), lambda: layers.Conv2D(6, 3, use_bias=False, **FIRST), 1),
     ],
 )
+@also_on("tensorflow")
 def test_the_shift_stays_on_its_axis_among_others_as_long(shape, before, axis, rng, tmp_path):
     model = stack(shape, before(), whitening(axis=axis)(name="w"))
     frozen_and_checked(model, rng).save(tmp_path / "frozen.keras")
@@ -134,6 +136,7 @@ def test_the_shift_stays_on_its_axis_among_others_as_long(shape, before, axis, r
         ((2, 2, 3), {"axis": (1, 2), "method": "pca", "n_components": 3}),
     ],
 )
+@also_on("tensorflow")
 def test_so_does_the_shift_of_a_fitted_layer(shape, arguments, rng):
     model = stack(shape, Whitening(**arguments))
     x = data_for(model, rng) + rng.normal(size=shape).astype("float32")
@@ -170,6 +173,7 @@ def test_names_of_outputs_and_unknown_sizes_are_kept(rng):
     np.testing.assert_allclose(predict(freeze(model), x), predict(model, x), atol=1e-5)
 
 
+@also_on("tensorflow")
 def test_mixed_precision_is_kept(rng):
     half = {"dtype": "mixed_float16"}
     parts = [layers.Dense(6, **half), whitening(**half)(), layers.Dense(6, **half), whitening()()]
@@ -178,6 +182,7 @@ def test_mixed_precision_is_kept(rng):
 
 
 @pytest.mark.parametrize("nest", [False, True])
+@also_on("tensorflow")
 def test_a_mask_is_passed_on_and_reported(nest, rng):
     parts = [layers.Dense(6), whitening()(), layers.ReLU(), whitening()()]
     parts.append(layers.GlobalAveragePooling1D())

@@ -8,6 +8,7 @@ from sklearn.datasets import load_breast_cancer
 
 from bwkeras import freeze, recalibrate
 from bwkeras.layers import BatchWhitening, Whitening
+from tests.keras.surgery.backends import also_on, cases
 from tests.support import oracle
 from tests.support.harness import to_numpy
 from tests.support.networks import every_layer, kinds, predict, scramble, stack, whitening
@@ -17,8 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:The frozen model has")
 
 
 @pytest.mark.parametrize("offset", [0, 2e5])
-@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize(
+    "policy", cases(["float32", "mixed_bfloat16", "mixed_float16"], tensorflow=[1])
+)
 @pytest.mark.parametrize("fitted", [True, False], ids=["Whitening", "BatchWhitening"])
+@also_on("tensorflow")
 def test_a_frozen_layer_is_as_accurate_as_the_one_it_replaces(fitted, policy, offset, tmp_path):
     x = load_breast_cancer().data
     x = (x / x.std(0) + offset if offset else x).astype("float32")

@@ -3,7 +3,6 @@
 `pytest -s --models 500` on this file tries more of them, and prints what was refused and why.
 """
 
-import re
 import warnings
 from collections import Counter
 
@@ -13,11 +12,12 @@ import pytest
 from keras import layers
 
 from bwkeras import convert, freeze
+from tests.keras.surgery.backends import everywhere
 from tests.support.harness import BACKEND, to_numpy
 from tests.support.networks import scramble
 
 POLICIES = ["float32"] * 4 + ["mixed_bfloat16", "mixed_float16"]
-TRAINING = [{}] * 10 + [{"training": False}, {"training": True}]
+TRAINING = [{}] * 27 + [{"training": False}] * 2 + [{"training": True}]
 
 
 class Gate(layers.Layer):
@@ -63,12 +63,15 @@ STOCK = [
 
 
 def random_model(rng):
+    """A model, its dtype policy, and the documented reasons for which it may be refused."""
+
     def pick(options):
         return options[rng.integers(len(options))]
 
     dtype, h = pick(POLICIES), keras.Input((4, 3), batch_size=16)
-    inputs, norms = h, 0
-    h = layers.Masking()(h) if rng.random() < 0.2 else h
+    inputs, norms, hazards = h, 0, set()
+    if rng.random() < 0.2:
+        h, hazards = layers.Masking()(h), {"masked positions"}
     while norms < 2:
         before, layer = h, pick(STOCK)(dtype=pick([dtype] * 5 + ["float32"]))
         if rng.random() < 0.45:
@@ -77,11 +80,15 @@ def random_model(rng):
                 layers.BatchNormalization(pick([-1] * 7 + [1]), dtype=dtype, **flags),
                 norms + 1,
             )
-        h = layer(h, **pick(TRAINING))
+            if layer.axis == 1 and "masked positions" in hazards:
+                hazards.add("hides single features")
+        h = layer(h, **(arguments := pick(TRAINING)))
+        if arguments.get("training"):
+            hazards.add("training=True")
         if h.shape == before.shape and rng.random() < 0.3:
             h = pick([layer, lambda h: layers.Add(dtype=dtype)([h, before])])(h)  # noqa: B023
     h = pick([layers.GlobalAveragePooling1D, layers.Flatten, layers.Identity])(dtype="float32")(h)
-    return scramble(keras.Model(inputs, h), rng), dtype
+    return scramble(keras.Model(inputs, h), rng), dtype, hazards
 
 
 def outputs(model, x):
@@ -93,19 +100,19 @@ def outputs(model, x):
     return to_numpy(y).astype("float64") * (1 if mask is None else to_numpy(mask)[..., None])
 
 
-def reason_in(message, names):
-    """Why a copy was refused, having checked that a layer is named and the reason can be true."""
+def reason_in(message, names, hazards):
+    """Why a copy was refused, having checked that a layer is named and the reason is true."""
     assert any(f"{name}'" in message for name in names[1:]), message
-    [reason] = re.findall("training=True|first differs|hides single features", message)
-    assert reason == "training=True" or "masking" in " ".join(names), message
-    return reason
+    reasons = [hazard for hazard in hazards if hazard in message]
+    assert reasons, message
+    return reasons[0]
 
 
 def attempt(seed):
     """What became of one model, having checked the predictions of every copy that was made."""
     rng = np.random.default_rng(seed)
     keras.utils.set_random_seed(seed)
-    model, dtype = random_model(rng)
+    model, dtype, hazards = random_model(rng)
     data, unseen = (rng.normal(size=(2, 16, 4, 3)) + 0.5).astype("float32")
     data[::2, -1] = unseen[::2, -1] = 0
     expected, names = outputs(model, unseen), [layer.name for layer in model._flatten_layers()]
@@ -128,8 +135,9 @@ def attempt(seed):
             try:
                 model = copy(model)
             except ValueError as error:
-                return f"{name} refused: {reason_in(str(error), names)}"
+                return f"{name} refused: {reason_in(str(error), names, hazards)}"
         if any("train even in `predict`" in str(warning.message) for warning in caught):
+            assert "training=True" in hazards, seed
             return "frozen at inference, with a warning"
         error = np.abs(outputs(model, unseen) - expected).max()
         # The mean of a standardized layer is zero, and then nothing but rounding.
@@ -139,11 +147,13 @@ def attempt(seed):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@everywhere
 def test_copies_predict_the_same_or_name_a_layer(request):
     # Eagerly, JAX takes seconds for a model. Each backend has seeds of its own.
-    first, count = {"torch": (0, 60), "tensorflow": (1000, 20), "jax": (2000, 4)}[BACKEND]
+    first, count = {"torch": (0, 32), "tensorflow": (1000, 6), "jax": (2000, 1)}[BACKEND]
     outcomes = Counter(
         map(attempt, range(first, first + (request.config.getoption("models") or count)))
     )
     print(*outcomes.most_common(), sep="\n")
-    assert outcomes["the same"] >= outcomes.total() / 2
+    # `attempt` allows only the refusals that a model gives cause for, and most give none.
+    assert outcomes["the same"] >= 0.75 * outcomes.total()

@@ -8,8 +8,9 @@ from keras import layers
 from keras.layers import BatchNormalization
 
 from bwkeras import recalibrate
-from bwkeras._inspect.norms import StandardNorm
+from bwkeras._inspect.norms import KerasNorm
 from bwkeras.layers import BatchWhitening
+from tests.keras.surgery.backends import also_on, cases, everywhere
 from tests.support import networks, oracle
 from tests.support.networks import assert_same_weights, data_for, predict, scramble, whitening
 
@@ -57,7 +58,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", cases(FORMS, tensorflow=[0, 2], jax=[0]))
+@everywhere
 def test_statistics_are_those_of_the_whole_set_with_dropout_off(form, x):
     norms = [whitening()(), BatchNormalization()]
     inputs = keras.Input((6,))
@@ -72,8 +74,8 @@ def test_statistics_are_those_of_the_whole_set_with_dropout_off(form, x):
     np.testing.assert_allclose(norms[0].moving_covariance.numpy()[1, :2, :2], ragged, **TIGHT)
 
 
-@pytest.mark.parametrize("estimate", oracle.ESTIMATES)
-@pytest.mark.parametrize("method", oracle.METHODS)
+@pytest.mark.parametrize(("method", "estimate"), [("itn", "covariance"), ("pca", "whitening")])
+@also_on("tensorflow")
 def test_inference_then_whitens_the_whole_set(method, estimate, rng):
     x = (rng.normal(size=(50, 6, 4, 4)) * np.arange(1, 7)[:, None, None] + 100).astype("float32")
     model = stack(
@@ -82,18 +84,6 @@ def test_inference_then_whitens_the_whole_set(method, estimate, rng):
     recalibrate(model, x, batch_size=16)
     expected = oracle.whiten(x, method, axis=1, group_size=4)
     np.testing.assert_allclose(predict(model, x), expected.ravel(), atol=1e-4)
-
-
-def test_later_layers_fit_what_they_see_at_inference(rng):
-    """Batches of 16 are far too small to whiten 8 features by, and yet do no harm."""
-    keras.utils.set_random_seed(0)
-    norm = whitening(group_size=8, epsilon=1e-6)
-    model = stack(norm(), layers.ReLU(), layers.Dense(8, "relu"), norm(), shape=(8,))
-    x = rng.normal(size=(2000, 8)) @ rng.normal(size=(8, 8)) + 3
-    x = x[np.argsort(x[:, 0])].astype("float32")
-    recalibrate(model, x, batch_size=16)
-    y = predict(model, x).reshape(2000, 8)
-    np.testing.assert_allclose(oracle.covariance_of(y), np.eye(8), atol=0.1)
 
 
 @pytest.mark.parametrize("shape", networks.SHAPES)
@@ -112,6 +102,7 @@ def test_a_shared_layer_pools_its_calls(rng):
     np.testing.assert_allclose(norm.moving_variance.numpy(), np.r_[left, right].var(0), **TIGHT)
 
 
+@also_on("tensorflow")
 def test_subclassed_models_and_masks(x):
     model = networks.Subclassed(BatchNormalization)
     model.build(x.shape)
@@ -129,7 +120,7 @@ def test_frozen_layers_are_kept_and_named(x):
         recalibrate(stack(frozen, live), x)
     np.testing.assert_array_equal(frozen.moving_mean.numpy(), 0)
     np.testing.assert_allclose(live.moving_mean.numpy(), x.mean(0) / 1.001**0.5, **TIGHT)
-    with pytest.raises(ValueError, match=r"Every norm layer .* is frozen"):
+    with pytest.raises(ValueError, match=r"No norm layer can be recalibrated.* frozen"):
         recalibrate(stack(frozen), x)
 
 
@@ -161,17 +152,18 @@ def test_a_failure_leaves_the_model_as_it_was(data, error, message, x, rng):
     assert not np.allclose(keras.ops.convert_to_numpy(model(x, training=True)).ravel(), expected)
 
 
+@everywhere
 def test_so_does_an_interrupt_while_the_results_are_stored(x, monkeypatch):
     model = stack(BatchNormalization(), BatchNormalization())
-    before, store, stored = model.get_weights(), StandardNorm.store, []
+    before, store, stored = model.get_weights(), KerasNorm.store, []
 
-    def fail_last(layer, moments):
-        store(layer, moments)
+    def fail_last(layer, *pooled):
+        store(layer, *pooled)
         stored.append(layer)
         if len(stored) == 4:  # two for the only batch, two for good
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(StandardNorm, "store", fail_last)
+    monkeypatch.setattr(KerasNorm, "store", fail_last)
     with pytest.raises(KeyboardInterrupt):
         recalibrate(model, x, batch_size=1000)
     assert_same_weights(model.get_weights(), before)

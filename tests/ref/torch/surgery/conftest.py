@@ -10,6 +10,7 @@ def _seeded_and_strict():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         warnings.filterwarnings("ignore", "A batch of")
+        warnings.filterwarnings("ignore", "The frozen model has")
         yield
 
 

@@ -32,7 +32,7 @@ def with_frozen_backbone(x, how="no gradients", **settings):
 @pytest.mark.parametrize("how", FREEZING)
 def test_a_frozen_backbone_keeps_its_features(x, how, affine):
     old = with_frozen_backbone(x, how, affine=affine)
-    with pytest.warns(UserWarning, match=r"they are frozen.*: '0\.1'\."):
+    with pytest.warns(UserWarning, match=r"^'0\.1' stay batch norms: they are frozen"):
         new = convert(old)
     assert isinstance(new[2], BatchWhitening)
     assert_predicts(new[0].eval(), old[0], x, 0)
@@ -44,8 +44,8 @@ def test_a_frozen_norm_is_replaced_if_named_or_if_the_predictions_stay(x):
     new = convert(old, data=x, recovery="coloring").eval()
     assert kinds(new).count(BatchWhitening) == 2
     assert_predicts(new, old, x)
-    with pytest.raises(ValueError, match=r"No batch norm can be replaced.*frozen"):
-        convert(old[0])
+    with pytest.warns(UserWarning, match="they are frozen"):
+        assert_predicts(convert(old[0].eval(), data=x), old[0], x, 0)
 
 
 class Dropping(nn.Module):
@@ -77,11 +77,12 @@ def chain(kind, *between):
         (chain(nn.Sequential, nn.Dropout()), "3"),
         (chain(nn.Sequential, nn.Sequential(nn.AlphaDropout()), nn.Flatten()), "4"),
         (chain(Untraceable, nn.Dropout(), nn.Identity()), "4"),
+        (chain(nn.Sequential, nn.Dropout(), nn.ReLU()), "4"),
         (Dropping(), "harmed"),
     ],
 )
 def test_a_norm_after_dropout_is_left_alone_unless_named(old, path):
-    with pytest.warns(UserWarning, match=f"straight after dropout.*: '{path}'\\."):
+    with pytest.warns(UserWarning, match=f"^'{path}' stay batch norms: .* after dropout"):
         new = convert(old)
     assert type(new.get_submodule(path)) is nn.BatchNorm1d
     assert kinds(new).count(BatchWhitening) == 1
@@ -92,6 +93,20 @@ def test_a_norm_after_dropout_is_left_alone_unless_named(old, path):
 @pytest.mark.parametrize("between", [[nn.Dropout(0)], [nn.Dropout(), nn.Linear(4, 4)]])
 def test_other_dropout_is_no_reason(kind, between):
     assert kinds(convert(chain(kind, *between))).count(BatchWhitening) == 2
+
+
+def test_nor_is_dropout_before_a_function_with_weights_or_one_whose_shape_is_read():
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.eye(4))
+            self.first, self.second = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            dropped = nn.functional.dropout(x, 0.5)
+            return self.first(dropped @ self.weight.T) + self.second(x.view(dropped.size(0), 4))
+
+    assert kinds(convert(Functional())).count(BatchWhitening) == 2
 
 
 @pytest.mark.parametrize(("old", "new"), [(0.001, 0.1), (None, 0.1), (0.3, 0.3)])

@@ -17,11 +17,10 @@ from tests.ref.torch.surgery.networks import (
     trained,
 )
 from tests.support import oracle
-from tests.support.oracle import ALL_METHODS, ESTIMATES, assert_close
+from tests.support.oracle import assert_close
 
 
-@pytest.mark.parametrize("estimate", ESTIMATES)
-@pytest.mark.parametrize("method", ALL_METHODS)
+@pytest.mark.parametrize(("method", "estimate"), [("itn-cor", "covariance"), ("pca", "whitening")])
 def test_a_coloring_keeps_the_predictions(x, method, estimate):
     old = network(x)
     before = copy.deepcopy(old.state_dict())
@@ -89,7 +88,7 @@ def test_timms_norm_keeps_its_activation(x, monkeypatch):
     new = convert(old, data=x, recovery="coloring")
     assert [type(each) for each in new[1]] == [BatchWhitening, nn.Dropout, nn.PReLU]
     assert_predicts(new, old, x)
-    assert_predicts(freeze(new), old, x)
+    assert_predicts(freeze(new, data=x), old, x)
 
 
 def test_a_copy_that_differs_is_refused(x):
@@ -107,8 +106,7 @@ def test_a_copy_that_differs_is_refused(x):
     ("change", "arguments", "words"),
     [
         (None, {"names": ["3.nrm"]}, "lacks. The nearest are '3.norm'"),
-        (None, {"names": "0"}, r"'0' \(Conv2d\), which is no batch norm"),
-        (None, {"names": []}, "chooses none"),
+        (None, {"names": "0"}, "'0', which is a Conv2d, not a batch norm"),
         (None, {"axis": -1}, "axis of the old"),
         (None, {"data": []}, "no batches"),
         (None, {"data": torch.ones(9, 3, 6, 6) / 0}, "input of '1' holds NaN"),

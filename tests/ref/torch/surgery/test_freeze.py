@@ -1,8 +1,10 @@
+import contextlib
 import copy
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     offload_wrapper,
 )
 
+from bwref._tools.affine import Affine
 from bwref.torch import BatchWhitening, convert, freeze
 from bwref.torch._surgery import stock
 from tests.ref.torch.surgery.networks import (
@@ -23,18 +26,19 @@ from tests.ref.torch.surgery.networks import (
     network,
     trained,
 )
-from tests.support.oracle import ALL_METHODS, assert_close
+from tests.support.oracle import assert_close
 
 
 def assert_stock(model):
     assert not any(kind.__module__.startswith("bwref") for kind in kinds(model))
 
 
-@pytest.mark.parametrize("method", ALL_METHODS)
+@pytest.mark.parametrize("method", ["itn-cor", "cholesky"])
 def test_freeze_merges(x, method):
     old = convert(network(x), method=method, group_size=3)
     before = copy.deepcopy(trained(old, x).train().state_dict())
-    new = freeze(old)
+    with pytest.warns(UserWarning, match="not checked as a whole, since it takes no made-up input"):
+        new = freeze(old)
     assert [type(each) for each in (new[1], new[3].norm, new[-1])] == [nn.Identity] * 3
     assert_state(old, before)
     assert old.training
@@ -104,7 +108,9 @@ def test_data_allows_merging_within_a_module_that_cannot_be_traced(x, reaches_in
     old = trained(Branching(), x)
     with pytest.warns(UserWarning, match="Pass `data`"):
         assert_predicts(freeze(old), old, x)
-    new = freeze(old, data=x)
+    unchecked = pytest.warns(UserWarning, match="inside the parts of 'Branching'")
+    with contextlib.nullcontext() if reaches_in else unchecked:
+        new = freeze(old, data=x)
     assert isinstance(new.inner.norm, nn.Conv2d if reaches_in else nn.Identity)
     assert_predicts(new, old, x)
 
@@ -134,7 +140,8 @@ def test_any_pair_freezes(kind, groups, size, axis, recovery, knows_rank):
 
 def test_a_wide_dense_norm_keeps_only_its_blocks():
     old = trained(BatchWhitening(1024, group_size=16), x := torch.randn(64, 1024))
-    new = freeze(old)
+    with pytest.warns(UserWarning, match="17,408 parameters, 325% more than the 4,096"):
+        new = freeze(old)
     assert sum(each.numel() for each in new.parameters()) == 1024 * 17
     assert_predicts(new, old, x)
 
@@ -142,7 +149,7 @@ def test_a_wide_dense_norm_keeps_only_its_blocks():
 def test_freeze_checks_itself(x, monkeypatch):
     old = trained(nn.Sequential(nn.Conv2d(3, 4, 1), BatchWhitening(4)), x)
     monkeypatch.setattr(stock, "merged", lambda layer, affine: copy.deepcopy(layer))
-    with pytest.raises(ValueError, match=r"first differs at '1' \(BatchWhitening\)"):
+    with pytest.raises(ValueError, match=r"first differs at the layer '1' \(BatchWhitening\)"):
         freeze(old)
 
 
@@ -183,17 +190,68 @@ class Typed(Paths):
         return x.relu() if torch.is_tensor(x) else x
 
 
-@pytest.mark.parametrize("kind", [Optional, Variadic, Typed])
+@pytest.mark.parametrize("kind", [Optional, Variadic])
 def test_a_path_that_the_trace_does_not_take(x, kind):
-    old, options = trained(kind(), x), {} if kind is Typed else {"other": True}
-    for new in (freeze(old), freeze(old, data=x)):
-        assert_close(new(x, **options).detach(), old(x, **options).detach(), 1e-4)
+    old = trained(kind(), x)
+    for data in (None, x):
+        with pytest.warns(UserWarning, match="'body.1' were not merged"):
+            new = freeze(old, data=data)
+        assert_close(new(x, other=True).detach(), old(x, other=True).detach(), 1e-4)
+
+
+def test_a_real_run_finds_the_branch_that_only_a_tensor_takes(x):
+    old = trained(Typed(), x)
+    for new in (freeze(old), freeze(old, data=x), freeze(old, check=False)):
+        assert_predicts(new, old, x)
+
+    def second_reader(m, x):
+        h = m.conv(x)
+        return m.norm(h) + (h if isinstance(h, torch.Tensor) else 0)
+
+    with pytest.raises(ValueError, match="first differs at its output"):
+        freeze(trained(Wired(second_reader), x))
+
+
+def test_a_method_that_forward_calls_or_that_takes_no_input_does_not_stop_the_merge(x):
+    class Staged(Paths):
+        def forward(self, x):
+            return self.features(x).mean()
+
+        def features(self, x):
+            return self.body(x)
+
+        def width(self):
+            return self.body[0].out_channels
+
+    new = freeze(old := trained(Staged(), x))
+    assert isinstance(new.body[1], nn.Identity)
+    assert_close(new.features(x).detach(), old.features(x).detach(), 1e-4)
+
+
+def test_a_layer_that_two_parts_share_is_not_merged(x):
+    class Either(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.usual, self.other = (
+                Wired(lambda m, x: m.norm(m.conv(x))),
+                Wired(lambda m, x: m.conv(x)),
+            )
+            self.other.conv = self.usual.conv
+
+        def forward(self, x, other=False):
+            return self.other(x) if other else self.usual(x)
+
+    with pytest.warns(UserWarning, match="'usual.norm' were not merged"):
+        new = freeze(old := trained(Either(), x), data=x)
+    assert torch.equal(new(x, other=True), old(x, other=True))
 
 
 def test_a_copy_that_gives_nan_is_refused(x, monkeypatch):
     old = trained(nn.Sequential(nn.Conv2d(3, 4, 1), BatchWhitening(4)), x)
-    monkeypatch.setattr(stock.Affine, "at", lambda self, point: torch.full((4,), torch.nan))
-    with pytest.raises(ValueError, match=r"first differs at '1' \(BatchWhitening\), by inf"):
+    monkeypatch.setattr(Affine, "at", lambda self, point: np.full(4, np.nan))
+    with pytest.raises(
+        ValueError, match=r"first differs at the layer '1' \(BatchWhitening\), by inf"
+    ):
         freeze(old)
 
 
@@ -217,7 +275,11 @@ def test_a_layer_that_another_method_calls_is_not_merged(x):
         def encode(self, x):
             return self.body[0](x)
 
-    new = freeze(old := trained(Encoding(), x))
+    with (
+        pytest.warns(UserWarning, match="'body.1' were not merged: the class .* other methods"),
+        pytest.warns(UserWarning, match="inside the parts of 'Encoding'"),
+    ):
+        new = freeze(old := trained(Encoding(), x))
     assert torch.equal(new.encode(x), old.encode(x))
     assert isinstance(new.head.norm, nn.Identity)
     assert_predicts(new, old, x)

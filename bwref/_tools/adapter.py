@@ -1,0 +1,60 @@
+"""What the tools need of a framework. Keras and PyTorch each implement it once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from bwref._tools.views import NormView
+
+Observe = Callable[[str, Any, Any], None]
+"""Is shown a norm's path, its input and its mask or None, as the framework's own tensors."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """One step of a model's computation in training."""
+
+    layer: Any  # None for a plain function
+    sources: Sequence["Operation"]  # the steps that make its inputs
+    is_dropout: bool
+    has_weights: bool
+
+
+class Adapter(Protocol):
+    """One model. Its layers go by their paths, and are otherwise opaque to the tools."""
+
+    layer_class: type
+    """The base class of the framework's layers."""
+
+    # How messages refer to things
+    label: str  # the model
+    batch_norm: str  # the framework's own norm
+    selector: str  # the argument of `convert` that chooses norms
+
+    def batch_norms(self) -> dict[str, Any]:
+        """The framework's own batch norms, once each and in the model's order."""
+
+    def named(self, name: str) -> list[Any]:
+        """The layers of any kind that a user may mean by ``name``."""
+
+    def is_frozen(self, path: str) -> bool:
+        """Whether this norm belongs to a part of the model that does not learn."""
+
+    def obstacle(self, norm: Any) -> str | None:
+        """Why this batch norm cannot be replaced, as words that follow its name."""
+
+    def operations(self) -> Sequence[Operation]:
+        """The model's steps, each after its sources."""
+
+    def view(self, norm: Any) -> NormView:
+        """A batch norm or one of ours, which must have running statistics."""
+
+    def watching(self, norms: Mapping[str, Any], observe: Observe) -> AbstractContextManager[None]:
+        """A scope in which ``observe`` comes before each call of these norms.
+
+        They go by their running statistics. Whatever is stored in the model is undone at the end.
+        """
+
+    def run(self, batch: Any) -> None:
+        """Call the model at inference, within `watching`."""

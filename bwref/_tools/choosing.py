@@ -1,0 +1,89 @@
+"""Which batch norms `convert` replaces, which it leaves alone, and which it refuses."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from bwref._arrays.checks import listing
+from bwref._tools.adapter import Adapter, Operation
+
+
+def choose(adapter: Adapter, selection: Any, *, keeps_predictions: bool) -> dict[str, Any]:
+    """The batch norms that ``selection`` stands for, by their paths and in the model's order.
+
+    It is None for all that whitening would not harm, a predicate, a name, or several names.
+    """
+    norms = adapter.batch_norms()
+    if not norms:
+        raise ValueError(f"{adapter.label} has no {adapter.batch_norm}")
+    if selection is None:
+        wanted = _unharmed(adapter, norms, keeps_predictions)
+    elif callable(selection) and not isinstance(selection, adapter.layer_class):
+        wanted = list(filter(selection, norms.values()))
+    else:
+        is_one = isinstance(selection, str) or not isinstance(selection, Iterable)
+        names = [selection] if is_one else selection
+        wanted = [norm for name in names for norm in _named(adapter, norms, name)]
+    if selection is not None and not wanted:
+        raise ValueError(f"`{adapter.selector}` chooses none of {listing(norms)}")
+
+    chosen = {path: norm for path, norm in norms.items() if norm in wanted}
+    for path, norm in chosen.items():
+        if obstacle := adapter.obstacle(norm):
+            raise ValueError(
+                f"{path!r} ({type(norm).__name__}) {obstacle}. Leave it out with "
+                f"`{adapter.selector}` to convert the others."
+            )
+    return chosen
+
+
+def after_dropout(operations: Sequence[Operation]) -> set[Any]:
+    """The layers that the output of dropout reaches with no weights in between."""
+    noisy: set[Operation] = set()
+    reached = set()
+    for operation in operations:
+        gets_noise = not noisy.isdisjoint(operation.sources)
+        if gets_noise:
+            reached.add(operation.layer)
+        if operation.is_dropout or (gets_noise and not operation.has_weights):
+            noisy.add(operation)
+    return reached
+
+
+def _unharmed(adapter: Adapter, norms: Mapping[str, Any], keeps_predictions: bool) -> list[Any]:
+    """The norms that whitening would not harm. A warning names the others."""
+    frozen = (
+        [] if keeps_predictions else [x for path, x in norms.items() if adapter.is_frozen(path)]
+    )
+    harmed = {
+        "they are frozen, and the layers around them could not adapt to another output": frozen,
+        "they come straight after dropout, whose noise they would whiten in training and lack at "
+        "inference": after_dropout(adapter.operations()),
+    }
+    remaining = dict(norms)
+    for reason, layers in harmed.items():
+        if paths := [path for path, norm in remaining.items() if norm in layers]:
+            warnings.warn(
+                f"{listing(paths)} stay batch norms: {reason}. To convert them anyway, name them "
+                f"in `{adapter.selector}`.",
+                stacklevel=4,
+            )
+            remaining = {path: norm for path, norm in remaining.items() if path not in paths}
+    return list(remaining.values())
+
+
+def _named(adapter: Adapter, norms: Mapping[str, Any], name: Any) -> list[Any]:
+    argument = f"`{adapter.selector}`"
+    if not isinstance(name, str):
+        raise TypeError(
+            f"{argument} must be None, a function, or names of layers. Received: {name!r}"
+        )
+    layers = adapter.named(name)
+    if found := [layer for layer in layers if layer in norms.values()]:
+        return found
+    if layers:
+        kind = type(layers[0]).__name__
+        raise ValueError(f"{argument} has {name!r}, which is a {kind}, not a {adapter.batch_norm}")
+    nearest = listing(difflib.get_close_matches(name, norms, cutoff=0))
+    raise ValueError(f"{argument} has {name!r}, which the model lacks. The nearest are {nearest}")

@@ -1,0 +1,109 @@
+"""From each norm's best result to what the user should do."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bwref._tools.comparison.runs import BASELINE, Best, Run, Trial, by_factor
+
+_STUDENT = {2: 2.92, 3: 2.13}
+"""Student's t at 95%, one-sided, by the seeds on each side. With more it is about 2."""
+
+_ONE_SEED, _ROUNDING = 0.05, 0.001
+"""Shares of the score: what is allowed for a seed's luck if it is not measured, and the least."""
+
+
+class Verdict(NamedTuple):
+    winner: str | None
+    advice: str
+
+
+def sampling_error(trials: Sequence[Trial], best: Mapping[str, Best], name: str) -> float:
+    """The standard error that the choice of validation examples gives a lead over the baseline.
+
+    It is the jackknife's, which holds for any metric: how far the lead moves when one part of the
+    examples is left out for both norms.
+    """
+
+    def scores(name: str) -> np.ndarray:
+        chosen = (name, best[name].rate_factor)
+        own = [trial.jackknife for trial in trials if (trial.name, trial.factor) == chosen]
+        return np.asarray(np.mean(own, axis=0))
+
+    leads = scores(name) - scores(BASELINE)
+    return float(np.std(leads)) * math.sqrt(len(leads) - 1) if len(leads) > 1 else 0.0
+
+
+def margin(ours: Best, theirs: Best, rises: bool, sampling: float) -> float:
+    """How far apart two scores can be by the luck of the examples and of the seeds."""
+    # An accuracy of 0.98 has only 0.02 left to gain.
+    scale = min(abs(theirs.score), abs(1 - theirs.score)) if rises else abs(theirs.score)
+    if ours.spread is None or theirs.spread is None:
+        return math.hypot(2 * sampling, _ONE_SEED * scale)
+    error = math.sqrt(ours.spread**2 / ours.seeds + theirs.spread**2 / theirs.seeds)
+    student = _STUDENT.get(min(ours.seeds, theirs.seeds), 2)
+    return math.hypot(2 * sampling, student * error, _ROUNDING * scale)
+
+
+def judge(trials: Sequence[Trial], best: Mapping[str, Best], metric: str, rises: bool) -> Verdict:
+    sign, theirs = 1 if rises else -1, best[BASELINE]
+    others = {name: each for name, each in best.items() if name != BASELINE}
+    usable = [name for name, each in others.items() if each.seeds]
+    if not others:
+        return Verdict(None, "No run with whitening has finished.")
+    if not usable and not theirs.seeds:
+        return Verdict(None, "Every rate diverged. Try lower `rate_factors`.")
+    if not usable:
+        advice = f"Whitening diverged at every rate, so keep batch normalization, {_at(theirs)}."
+        return Verdict(BASELINE, advice)
+    name = max(usable, key=lambda name: sign * best[name].score)
+    ours = best[name]
+    if not theirs.seeds:
+        return Verdict(name, f"Use {name} {_at(ours)}: batch normalization diverged at every rate.")
+
+    lead = sign * (ours.score - theirs.score)
+    noise = margin(ours, theirs, rises, sampling_error(trials, best, name))
+    facts = (
+        f"{metric} is {ours.score:.4g} with {name} and {theirs.score:.4g} with "
+        f"{'' if theirs.at_edge else 'tuned '}batch norm, and a step takes "
+        f"{ours.seconds_per_step / theirs.seconds_per_step:.2f} times as long"
+    )
+    if not abs(lead) > noise:
+        advice = (
+            f"It is too close to call: {facts}, but chance moves the gap by {noise:.2g}. Add seeds "
+            f"or validation data, or stay with batch norm {_at(theirs)}."
+        )
+        return Verdict(None, advice)
+    # With a single rate the question is which is better at that rate, and that has an answer.
+    tuning = len({trial.factor for trial in trials}) > 1
+    if tuning and (behind := [n for n in ([BASELINE] if lead > 0 else usable) if best[n].at_edge]):
+        losers = " and ".join(behind)
+        return Verdict(None, f"There is no winner yet, since {losers} could catch up: {facts}.")
+    if lead > 0:
+        return Verdict(name, f"Use {name} {_at(ours)}: {facts}.")
+    advice = f"Whitening does not help, so keep batch normalization, {_at(theirs)}: {facts}."
+    return Verdict(BASELINE, advice)
+
+
+def edges(runs: Sequence[Run], best: Mapping[str, Best], limit: int | None) -> list[str]:
+    """Sentences on the norms whose best rate may lie outside the grid.
+
+    ``limit`` is the number of rates that the grid could grow by, or None if it was interrupted.
+    """
+    if len({run.rate_factor for run in runs}) == 1:
+        return ["Only one rate was tried, so each is at the edge of the grid, and none is tuned."]
+    reason = "" if limit is None else f", after the limit of {limit} extra rates"
+    return [
+        f"The best rate of {name} is at the edge of the grid{reason}: add a factor "
+        f"{'above' if each.rate_factor == max(by_factor(runs, name)) else 'below'} "
+        f"{each.rate_factor:.3g}."
+        for name, each in best.items()
+        if each.at_edge
+    ]
+
+
+def _at(best: Best) -> str:
+    times = "" if best.rate_factor == 1 else f"{best.rate_factor:.3g} times "
+    return f"at {times}your learning rate ({best.learning_rate:.3g})"

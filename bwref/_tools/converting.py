@@ -1,0 +1,71 @@
+"""The numbers of `convert`: what a whitening layer starts with, in a batch norm's place."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bwref._arrays.checks import check_choice, listing
+from bwref._arrays.namespaces import namespace_of
+from bwref._batch.recovery import matching_recovery
+from bwref._matrices.moments import Moments
+from bwref._tools import pooling
+from bwref._tools.adapter import Adapter
+from bwref._tools.views import NormView
+
+MIN_UPDATE = 0.1
+"""The least weight on each new batch that is taken over from a batch norm's momentum.
+
+It is our layers' default. A stale matrix harms inference more than a stale variance does.
+"""
+
+
+def keeps_predictions(to: str, data: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether these arguments of `convert`, which are checked, ask for the same predictions."""
+    check_choice("to", to, ("batch", "instance", "group", "switchable"))
+    if to != "batch" and "recovery" in arguments:
+        raise ValueError(
+            f"{to.title()}Whitening has no `recovery`, and cannot keep the predictions"
+        )
+    return data is not None and arguments.get("recovery") == "coloring"
+
+
+def start_uncorrelated(old: NormView, new: NormView) -> None:
+    """Give ``new`` the old means and variances."""
+    mean, variances = old.mean(), old.spread()[:, None, None]
+    covariance = old.groups.to_block_diagonal(namespace_of(mean), variances, new.groups)
+    new.store(Moments(np.ones(()), mean, covariance))
+
+
+def learn_statistics(
+    adapter: Adapter,
+    norms: Mapping[str, Any],
+    batches: Iterable[Any],
+    successors: Mapping[str, Any] | None = None,
+) -> None:
+    """Give the new layers the statistics of ``batches``.
+
+    Either the adapter has the new model, and ``norms`` are its new layers. Or it has the old model
+    with its batch norms, and their ``successors`` also get the colorings that make them equal.
+    """
+    pooled = pooling.collect(adapter, norms, batches, successors)
+    if unseen := [path for path in norms if path not in pooled]:
+        raise ValueError(
+            f"No sample of `data` reached {listing(unseen)}. Leave them out with "
+            f"`{adapter.selector}`."
+        )
+    for path, norm in norms.items():
+        new = adapter.view(successors[path] if successors else norm)
+        new.store(*pooled[path])
+        if successors:
+            _color_as(adapter.view(norm), new)
+
+
+def _color_as(old: NormView, new: NormView) -> None:
+    """Set the recovery that undoes the new layer's whitening, and then does what the old did."""
+    (gamma, beta), mean = old.recovery(), new.mean()
+    scale = gamma * old.whitening().ravel()
+    offset = beta - scale * old.mean()
+    coloring, shift = matching_recovery(namespace_of(mean), mean, new.whitening(), scale, offset)
+    new.write(new.variables.weight, np.asarray(coloring))
+    new.write(new.variables.bias, np.asarray(shift))

@@ -1,0 +1,133 @@
+"""From a layer's activations to what is reported of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bwref._analysis.snd import disturbance
+from bwref._analysis.spectrum import eigenvalues
+from bwref._arrays.groups import Groups
+from bwref._arrays.namespaces import Array, namespace_of
+from bwref._matrices.moments import Moments
+from bwref._matrices.solve import solve
+from bwref._tools.diagnosis import advice
+from bwref._tools.diagnosis.advice import Candidate, Suggestion
+from bwref._tools.diagnosis.observer import Observer
+
+SHIFT_LIMIT = 1.2
+"""A variance shift beyond this is flagged."""
+
+_DROPOUT_LIMIT = 1.1
+"""Dropout is blamed for a flagged shift if turning it on changes the variance by this much."""
+
+_xp = namespace_of(np.zeros(()))
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One call of one norm layer. `Report` defines each field."""
+
+    name: str
+    method: str
+    group_size: int
+    features: int
+    samples: float
+    samples_per_feature: float
+    rank: int
+    condition_before: float
+    condition_after: float
+    variance_shift: float
+    mean_shift: float
+    dropout_shift: float
+    shift_cause: str | None
+    candidates: tuple[Candidate, ...]
+    suggestion: Suggestion
+
+
+def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport:
+    norm, width = observer.norm, observer.width
+    settings, groups = norm.settings, Groups(width, norm.groups.size)
+    count, mean, (covariance,) = observer.moments
+    variance = np.diag(covariance) + settings.epsilon
+    whitening, moving_variance = norm.whitening()[: groups.count], norm.variance()
+
+    before = _spectrum_of(covariance, observer.rounding, mean)
+    whitened = _transformed(groups, whitening, covariance)
+    if moving_variance is None:
+        # Only G was averaged, so compare the output's variance with what the right G would give.
+        blocks = groups.from_block_diagonal(_xp, covariance[None], groups.whole)
+        right = solve(_xp, settings, Moments(count, mean, blocks)).whitening
+        shift = _shift(np.diag(whitened), np.diag(_transformed(groups, right, covariance)))
+    else:
+        shift = _shift(variance, moving_variance[:width])
+    noisy = (observer.moments_with_dropout or observer.moments).covariance
+    dropout_shift = _shift(variance, np.einsum("gii->gi", noisy).ravel() + settings.epsilon)
+    feels_dropout = dropout_shift > _DROPOUT_LIMIT
+    cause = "dropout" if feels_dropout else "statistics"
+    moved = mean - norm.mean()[:width]
+
+    candidates = tuple(
+        _candidate(*key, np.stack(outputs), snd_correction)
+        for key, outputs in observer.outputs.items()
+    )
+    samples = float(np.mean(observer.samples))
+    standardized = _spectrum_of(
+        covariance / np.sqrt(np.outer(variance, variance)), observer.rounding
+    )
+    return LayerReport(
+        name=name,
+        method=settings.method,
+        group_size=groups.size,
+        features=observer.features,
+        samples=samples,
+        samples_per_feature=samples / observer.features,
+        rank=len(before),
+        condition_before=_condition(before),
+        condition_after=_condition(_spectrum_of(whitened)[: len(before)]),
+        variance_shift=shift,
+        mean_shift=float(np.sqrt(np.mean(moved**2 / np.maximum(variance, 1e-30)))),
+        dropout_shift=dropout_shift,
+        shift_cause=cause if shift > SHIFT_LIMIT else None,
+        candidates=candidates,
+        suggestion=advice.suggest(
+            candidates, _condition(standardized), feels_dropout=feels_dropout
+        ),
+    )
+
+
+def _transformed(groups: Groups, whitening: Array, covariance: Array) -> Any:
+    """``G Σ Gᵀ``."""
+    return groups.apply(
+        _xp, whitening, _xp.matrix_transpose(groups.apply(_xp, whitening, covariance))
+    )
+
+
+def _spectrum_of(
+    covariance: NDArray[Any], rounding: float = 2.0**-23, mean: Any = 0.0
+) -> NDArray[Any]:
+    """The eigenvalues that are more than rounding errors, from the largest down."""
+    values = eigenvalues(_xp, covariance, rounding, mean)
+    return np.asarray(values[values > 0])
+
+
+def _condition(positive: NDArray[Any]) -> float:
+    return float(positive[0] / positive[-1]) if len(positive) else 1.0
+
+
+def _shift(first: NDArray[Any], second: NDArray[Any]) -> float:
+    """The larger total of two lists of variances over the smaller, kept finite for JSON.
+
+    Each feature counts in units of its own two variances, so that a large one hides no other.
+    """
+    units = np.maximum(first + second, 1e-30)
+    totals = np.maximum([np.sum(first / units), np.sum(second / units)], 1e-30)
+    return float(totals.max() / totals.min())
+
+
+def _candidate(method: str, group_size: int, outputs: NDArray[Any], correction: float) -> Candidate:
+    measured = disturbance(_xp, outputs, np.zeros(0, np.intp))
+    # Distances from the mean of few batches are short by the usual factor.
+    snd = measured.snd * correction * (len(outputs) / (len(outputs) - 1)) ** 0.5
+    return Candidate(method, group_size, snd, snd / measured.scale if snd else 0.0)

@@ -1,0 +1,154 @@
+"""The result of a diagnosis, and the forms that it is shown and saved in."""
+
+import base64
+import io
+import json
+from dataclasses import asdict, dataclass
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bwref._arrays.checks import refuse
+from bwref._tools.diagnosis import advice, sections
+from bwref._tools.diagnosis.applying import follow
+from bwref._tools.diagnosis.findings import LayerReport
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+h1, p { overflow-wrap: anywhere }
+img { max-width: 100% }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: 0.2rem 0.8rem; text-align: right; border-bottom: 1px solid #ddd }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+"""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `diagnose` found. It prints as tables, and shows as them in a notebook.
+
+    Attributes:
+        model: The model's name.
+        batch_size: As given to `diagnose`.
+        num_batches: How many batches were run.
+        layers: One entry for each call of a norm layer, in the order of the calls.
+        notes: What was left out, and why.
+        max_noise: The largest relative SND that the suggestions allowed.
+
+    Fields of layers:
+        name: The layer's path in the model. ``method``, ``group_size`` and ``features`` are its
+            settings.
+        samples: The unmasked feature vectors in a batch.
+        samples_per_feature: That number over ``features``.
+        rank: Of the input's covariance. It cannot exceed the number of samples seen.
+        condition_before: The input's condition number, within that rank.
+        condition_after: The output's, before scale and shift.
+        variance_shift: ``max(real / moving, moving / real)`` of the total variance, with dropout
+            off. A layer that averages G is compared by its output's variance.
+        dropout_shift: The same ratio between dropout on and off. Any noise that only training has
+            counts as dropout.
+        mean_shift: The distance between the real and the moving mean, in standard deviations.
+        shift_cause: None, unless ``variance_shift`` exceeds 1.2. Then it is ``"dropout"`` if
+            ``dropout_shift`` exceeds 1.1, and otherwise ``"statistics"``.
+        candidates: For each ``method`` and each ``group_size`` of 4, 16, 64 and 256, the ``snd``,
+            and the ``relative_snd``, which is that over the output's length.
+        suggestion: A ``method``, a ``group_size`` and the ``reason`` for them.
+
+    Example:
+        >>> import bwkeras, keras, numpy as np
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+        >>> x = np.random.default_rng(0).normal(size=(500, 3))
+        >>> bwkeras.diagnose(model, x, batch_size=250).layers[0].suggestion.reason
+        'the features are hardly correlated'
+    """
+
+    model: str
+    batch_size: int
+    num_batches: int
+    layers: tuple[LayerReport, ...]
+    notes: tuple[str, ...]
+    max_noise: float = 0.25  # what version 0.1 went by, whose pickles lack this field
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._title, *map(sections.as_text, self._sections)])
+
+    def _repr_html_(self) -> str:
+        return f"<p><b>{escape(self._title)}</b></p>\n{self._html_tables}"
+
+    def apply(self, model: Any, data: Any, *, keep_predictions: bool = True) -> Any:
+        """A copy of the model in which each ``BatchNormalization`` follows its suggestion.
+
+        A layer that is called several times gets its most cautious one. Frozen layers stay as they
+        are, and so do `BatchWhitening` layers, with a warning if their suggestion differs.
+
+        Args:
+            model: The model that was diagnosed. It is not changed.
+            data: Its inputs, as for `convert`, which set the new layers' moving statistics.
+            keep_predictions: Whether the new layers get a coloring that makes them predict what
+                the old ones did. Turn it off to train from the start, with a plain scale and shift.
+
+        Returns:
+            The new model, not compiled. Find its learning rate with `compare`.
+        """
+        return follow(model, self.layers, data, "coloring" if keep_predictions else "scale_shift")
+
+    def plot(self) -> "Figure":
+        """Each layer's conditioning, variance shift and noise, as a matplotlib figure."""
+        try:
+            from bwref._tools.diagnosis.plot import draw
+        except ModuleNotFoundError as error:
+            raise ImportError("Plots need matplotlib: run `pip install matplotlib`") from error
+        return draw(self.layers, self.max_noise)
+
+    def to_json(self) -> str:
+        """Every number of the report, as strict JSON."""
+        fields = asdict(self)
+        rule = advice.rule(fields.pop("max_noise"))
+        document = {"format_version": FORMAT_VERSION, "rule": rule, **fields}
+        return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+    def to_html(self) -> str:
+        """One page with the plot and the tables, which loads nothing and runs no script."""
+        image, title = base64.b64encode(self._png()).decode(), escape(self._title)
+        return (
+            '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+            f"<title>{title}</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>\n"
+            f'<img alt="The tables below, plotted by layer" src="data:image/png;base64,{image}">\n'
+            f"{self._html_tables}</html>\n"
+        )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a ``.json``, ``.html`` or ``.png`` file, as the suffix says."""
+        writers = {
+            ".json": lambda: self.to_json().encode(),
+            ".html": lambda: self.to_html().encode(),
+            ".png": self._png,
+        }
+        suffix = Path(path).suffix.lower()
+        if suffix not in writers:
+            raise refuse("path", str(path), "a name that ends in .json, .html or .png")
+        Path(path).write_bytes(writers[suffix]())
+
+    @property
+    def _title(self) -> str:
+        return f"Diagnosis of {self.model} at batch size {self.batch_size}"
+
+    @property
+    def _sections(self) -> list[sections.Section]:
+        return sections.of(self.layers, self.notes, self.max_noise)
+
+    @property
+    def _html_tables(self) -> str:
+        return "".join(map(sections.as_html, self._sections))
+
+    def _png(self) -> bytes:
+        buffer = io.BytesIO()
+        self.plot().savefig(buffer, format="png")
+        return buffer.getvalue()

@@ -1,0 +1,114 @@
+"""A diagnosis as tables of text, and those as plain text or HTML."""
+
+import textwrap
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+from bwref._tools import tables
+from bwref._tools.diagnosis import advice
+from bwref._tools.diagnosis.findings import LayerReport
+
+_CAUSES = {
+    "dropout": "Dropout, or other noise that only training has, changes its variance by a factor "
+    "of {layer.dropout_shift:.2f}. Move the dropout after the last norm, replace it with Uout, or "
+    "estimate the statistics again with dropout off.",
+    "statistics": "Dropout does not explain this: the statistics lag behind the weights, or this "
+    "data is not distributed or preprocessed as the training data was.",
+}
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[list[str]]  # the header first
+    paragraphs: list[str]
+
+
+def label(method: str, group_size: int) -> str:
+    return method if method == "bn" else f"{method}-{group_size}"
+
+
+def of(layers: Sequence[LayerReport], notes: Sequence[str], max_noise: float) -> list[Section]:
+    measured = [_conditioning(layers, notes), _shift(layers), _noise(layers)]
+    return [*measured, _suggestions(layers, max_noise)]
+
+
+def _conditioning(layers: Sequence[LayerReport], notes: Sequence[str]) -> Section:
+    header = [
+        "layer",
+        "norm",
+        "features",
+        "samples per feature",
+        "rank",
+        "condition before",
+        "after",
+    ]
+    rows = [
+        [
+            layer.name,
+            label(layer.method, layer.group_size),
+            str(layer.features),
+            _number(layer.samples_per_feature),
+            str(layer.rank),
+            *map(_number, [layer.condition_before, layer.condition_after]),
+        ]
+        for layer in layers
+    ]
+    return Section("Conditioning", [header, *rows], list(notes))
+
+
+def _shift(layers: Sequence[LayerReport]) -> Section:
+    header = ["layer", "variance shift", "from dropout", "mean shift", "flag"]
+    rows = [
+        [
+            layer.name,
+            *(f"{x:.2f}" for x in (layer.variance_shift, layer.dropout_shift, layer.mean_shift)),
+            layer.shift_cause or "",
+        ]
+        for layer in layers
+    ]
+    warnings = [
+        f"{layer.name}: the moving variance is off by a factor of {layer.variance_shift:.2f}. "
+        + _CAUSES[layer.shift_cause].format(layer=layer)
+        for layer in layers
+        if layer.shift_cause
+    ]
+    return Section("Moving against real statistics", [header, *rows], warnings)
+
+
+def _noise(layers: Sequence[LayerReport]) -> Section:
+    methods = list(dict.fromkeys(x.method for x in layers[0].candidates if x.method != "bn"))
+    rows = [["layer", "group size", "bn", *methods]]
+    for layer in layers:
+        cells = {
+            (each.method, each.group_size): f"{each.snd:.3g} ({each.relative_snd:.2f})"
+            for each in layer.candidates
+        }
+        name, standardized = layer.name, cells["bn", 1]
+        for size in (size for method, size in cells if method == methods[0]):
+            rows.append([name, str(size), standardized, *(cells[m, size] for m in methods)])
+            name = standardized = ""
+    return Section("SND (relative to the output's length)", rows, [])
+
+
+def _suggestions(layers: Sequence[LayerReport], max_noise: float) -> Section:
+    rows = [["layer", "suggested", "because"]]
+    for layer in layers:
+        chosen = layer.suggestion
+        rows.append([layer.name, label(chosen.method, chosen.group_size), chosen.reason])
+    return Section("Suggestions", rows, [advice.rule(max_noise)])
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}"
+
+
+def as_text(section: Section) -> str:
+    lines = tables.plain(section.rows)
+    paragraphs = [textwrap.fill(paragraph, 100) for paragraph in section.paragraphs]
+    return "\n\n".join(["\n".join([section.title, *lines]), *paragraphs])
+
+
+def as_html(section: Section) -> str:
+    paragraphs = "".join(f"<p>{escape(paragraph)}</p>\n" for paragraph in section.paragraphs)
+    return f"<h2>{escape(section.title)}</h2>\n{tables.html(section.rows)}{paragraphs}"

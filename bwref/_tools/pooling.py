@@ -1,0 +1,102 @@
+"""The norms' statistics over a whole data set, merged batch by batch."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bwref._arrays.checks import listing
+from bwref._matrices.moments import Moments
+from bwref._tools.adapter import Adapter
+
+
+class Pooled(NamedTuple):
+    moments: Moments
+    batches: int
+
+
+def collect(
+    adapter: Adapter,
+    norms: Mapping[str, Any],
+    batches: Iterable[Any],
+    successors: Mapping[str, Any] | None = None,
+) -> dict[str, Pooled]:
+    """The moments of each norm's input, with dropout off. The model is not changed.
+
+    Each norm goes by the statistics collected so far. They tend to those of inference, as a batch's
+    own do not, so later norms see the right inputs after a single pass.
+
+    Given ``successors``, the norms keep to their own running statistics instead, and each input is
+    measured in the groups of the layer that will take that norm's place.
+    """
+    pooled: dict[str, Pooled] = {}
+
+    def observe(path: str, inputs: Any, mask: Any) -> None:
+        view = adapter.view((successors or norms)[path])
+        moments = view.measure(inputs, mask)
+        if not np.isfinite(moments.covariance).all():
+            raise ValueError(
+                f"`data` must give finite activations, but the input of {path!r} holds NaN or "
+                f"infinity, or overflows, in batch {number}"
+            )
+        if moments.count == 0:
+            return
+        if so_far := pooled.get(path):
+            pooled[path] = Pooled(so_far.moments.merge(moments), so_far.batches + 1)
+        else:
+            pooled[path] = Pooled(moments, 1)
+        if not successors:
+            view.store(*pooled[path])
+
+    number = 0
+    with adapter.watching(norms, observe):
+        for batch in batches:
+            number += 1
+            adapter.run(batch)
+    if not pooled:
+        raise ValueError("`data` holds no samples that reach a norm layer")
+    return pooled
+
+
+def recalibrate(
+    adapter: Adapter,
+    norms: Mapping[str, Any],
+    batches: Iterable[Any],
+    spared: Mapping[str, Sequence[str]],
+) -> None:
+    """Give ``norms`` the statistics of ``batches``: all of them, or after any error none.
+
+    ``spared`` has, for each reason, the paths of norms that keep their statistics.
+    """
+    chosen = {
+        path: norm
+        for path, norm in norms.items()
+        if not any(path in paths for paths in spared.values())
+    }
+    if not chosen:
+        raise ValueError(" ".join(["No norm layer can be recalibrated.", *_sentences(spared)]))
+    pooled = collect(adapter, chosen, batches)
+
+    # Before anything is stored, since a warning may be set to raise.
+    unseen = [path for path in chosen if path not in pooled]
+    for sentence in _sentences({**spared, "no sample reached them": unseen}):
+        warnings.warn(sentence, stacklevel=3)
+
+    views = {path: adapter.view(chosen[path]) for path in pooled}
+    before = [(view, x, view.read(x)) for view in views.values() for x in view.stored_variables()]
+    try:
+        for path, view in views.items():
+            view.store(*pooled[path])
+    except BaseException:
+        for view, variable, values in before:
+            view.write(variable, values)
+        raise
+
+
+def _sentences(spared: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        f"These layers keep their statistics, as {reason}: {listing(paths)}."
+        for reason, paths in spared.items()
+        if paths
+    ]

@@ -1,0 +1,105 @@
+"""One view of every kind of norm layer, in any framework."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bwref._arrays.groups import Groups
+from bwref._arrays.namespaces import Array, Namespace
+from bwref._batch.running import RunningState, estimated_whitening, state_of
+from bwref._batch.settings import Settings
+from bwref._matrices.moments import Moments
+
+Values = NDArray[Any]
+Kind = Literal["standard", "whitening", "switchable"]
+
+
+class NormVariables(NamedTuple):
+    """A norm's variables in its framework. It may lack the first two."""
+
+    weight: Any
+    bias: Any
+    mean: Any
+    spread: Any  # a standard norm's variances, or each group's Σ or G
+
+
+class NormView(ABC):
+    """A built norm layer, as ``y = W G (x − mean) + β``. It speaks NumPy, in float64."""
+
+    def __init__(
+        self, layer: Any, kind: Kind, settings: Settings, variables: NormVariables
+    ) -> None:
+        self.layer, self.kind, self.settings, self.variables = layer, kind, settings, variables
+        size = 1 if kind == "standard" else variables.spread.shape[-1]
+        self.groups = Groups(int(variables.mean.shape[0]), int(size))
+
+    # What each framework adds
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> Values:
+        """The values of a tensor or a variable."""
+
+    @abstractmethod
+    def write(self, variable: Any, values: Values) -> None: ...
+
+    @abstractmethod
+    def on_device(self, values: Values) -> tuple[Namespace, Array]:
+        """A tensor with the device and dtype that the layer computes in, and its namespace."""
+
+    @abstractmethod
+    def measure(self, inputs: Any, mask: Any) -> Moments:
+        """A batch's moments, measured on its device, so that only the small matrices leave it."""
+
+    @abstractmethod
+    def stored_variables(self) -> list[Any]:
+        """All that `store` may write to."""
+
+    # What follows from that
+
+    def read(self, tensor: Any) -> Values:
+        """A copy in float64."""
+        return self.to_numpy(tensor).astype(np.float64)
+
+    def mean(self) -> Values:
+        return self.read(self.variables.mean)
+
+    def spread(self) -> Values:
+        return self.read(self.variables.spread)
+
+    def recovery(self) -> tuple[Values, Values]:
+        """W and β, which are ones and zeros for a layer that has none."""
+        weight, bias, features = self.variables.weight, self.variables.bias, self.groups.features
+        return (
+            np.ones(features) if weight is None else self.read(weight),
+            np.zeros(features) if bias is None else self.read(bias),
+        )
+
+    def variance(self) -> Values | None:
+        """Each feature's running variance plus ε, or None if only G is averaged."""
+        if self.kind == "standard":
+            return self.spread() + self.settings.epsilon
+        if self.settings.estimate == "whitening":
+            return None
+        return np.diagonal(self.spread(), axis1=1, axis2=2).ravel()[: self.groups.features]
+
+    def whitening(self) -> Values:
+        """Each group's G at inference, with the roundings that the layer itself makes."""
+        if self.kind == "standard":
+            return (self.spread()[:, None, None] + self.settings.epsilon) ** -0.5
+        xp, matrix = self.on_device(self.spread())
+        return self.read(estimated_whitening(xp, self.settings, RunningState(self.mean(), matrix)))
+
+    def store(self, moments: Moments, batches: int = 0) -> None:
+        """Set the running statistics to those of so many batches, which have these moments."""
+        spread = moments.covariance
+        if self.kind == "standard":
+            spread = spread[:, 0, 0]
+        elif self.kind == "whitening":
+            # On the device, since the ridge depends on the precision there.
+            xp, covariance = self.on_device(spread)
+            state = state_of(xp, self.settings, moments._replace(covariance=covariance))
+            spread = self.read(state.matrix)
+        self.write(self.variables.mean, moments.mean)
+        self.write(self.variables.spread, spread)

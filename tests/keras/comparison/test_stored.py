@@ -1,0 +1,15 @@
+"""A `Comparison` that version 0.1 pickled."""
+
+import pickle
+
+import bwkeras
+from tests.support.oracle import DATA
+
+STORED = DATA / "pickles" / "comparison.pickle"
+
+
+def test_it_shows_and_saves_as_it_did():
+    result = pickle.loads(STORED.read_bytes())
+    assert type(result) is bwkeras.Comparison
+    assert result.to_json() == STORED.with_suffix(".json").read_text("utf-8")
+    assert f"{result}\n" == STORED.with_suffix(".txt").read_text("utf-8")

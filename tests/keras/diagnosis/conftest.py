@@ -1,0 +1,1 @@
+from tests.keras.surgery.backends import pytest_pycollect_makeitem  # noqa: F401

@@ -1,0 +1,125 @@
+"""The findings and the advice, on activations that are known."""
+
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+import bwref
+from bwref._tools import diagnosis
+from tests.ref.tools.chain import Chain, Dropout, Norm
+from tests.support import oracle
+
+
+@pytest.fixture
+def x(rng):
+    return oracle.with_spectrum(rng, 2048, np.geomspace(0.1, 10, 8)) + 1
+
+
+def calibrated(x, *arguments, **settings):
+    norm = Norm(x.shape[1], *arguments, **settings)
+    norm.store(norm.measure(x, None))
+    return norm
+
+
+def diagnose(x, layers, batch_size=256, num_batches=4, name="chain"):
+    chain = Chain(**layers)
+    return diagnosis.diagnose(
+        chain,
+        chain.norms,
+        lambda rows, with_dropout: chain.run(x[rows], with_dropout),
+        name=name,
+        total=len(x),
+        batch_size=batch_size,
+        num_batches=num_batches,
+        rng=0,
+        per_example=[],
+    )
+
+
+def test_conditioning_and_noise(x):
+    x = np.hstack([x, x[:, :2]])
+    (layer,) = diagnose(x, {"norm": calibrated(x, "zca")}, 128, 40).layers
+    assert (layer.name, layer.features, layer.rank) == ("norm", 10, 8)
+    assert (layer.samples, layer.samples_per_feature) == (128, 12.8)
+    values = np.linalg.eigvalsh(oracle.covariance_of(x))
+    assert layer.condition_before == pytest.approx(values[-1] / values[2], rel=0.1)
+    assert 1 <= layer.condition_after < 1.15
+    assert (layer.variance_shift, layer.mean_shift) == pytest.approx((1, 0), abs=0.03)
+    assert layer.shift_cause is None
+
+    measured = {(c.method, c.group_size): c.snd for c in layer.candidates}
+    assert {size for _, size in measured} == {1, 4, 10}
+    for method, size in [("bn", 1), ("zca", 4), ("itn-cor", 10), ("cholesky", 4)]:
+        expected = bwref.snd(
+            x, method, batch_size=128, group_size=size, epsilon=1e-3, rng=0, num_batches=40
+        )
+        assert measured[method, size] == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"method": "itn-cor", "group_size": 3}, {"method": "bn", "estimate": "whitening"}],
+)
+def test_dropout_before_a_norm_is_flagged_and_whitening_is_not_suggested(x, settings):
+    (dropout := Dropout()).training = True
+    (layer,) = diagnose(x, {"drop": dropout, "norm": calibrated(dropout(x), **settings)}).layers
+    variance, noisy = x.var(axis=0), 2 * x.var(axis=0) + 1
+    expected = np.sum(noisy / (noisy + variance)) / np.sum(variance / (noisy + variance))
+    assert (layer.variance_shift, layer.dropout_shift) == pytest.approx([expected] * 2, rel=0.1)
+    assert layer.shift_cause == "dropout"
+    assert (layer.suggestion.method, "dropout" in layer.suggestion.reason) == ("bn", True)
+
+
+def test_other_data_is_flagged_but_dropout_is_not_blamed(x):
+    (layer,) = diagnose(2 * x, {"norm": calibrated(x), "drop": Dropout()}).layers
+    assert (layer.variance_shift, layer.dropout_shift) == pytest.approx((4, 1), rel=0.05)
+    assert layer.shift_cause == "statistics"
+
+
+def test_suggestions_follow_the_batch_size_and_the_correlation(rng):
+    x = oracle.with_spectrum(rng, 4096, np.geomspace(0.01, 10, 64))
+    layers = {"norm": calibrated(x)}
+    sizes = [diagnose(x, layers, m).layers[0].suggestion.group_size for m in (4, 64, 2048)]
+    assert 1 == sizes[0] < sizes[1] <= sizes[2] == 64
+    suggestion = diagnose(rng.normal(size=x.shape), layers, 2048).layers[0].suggestion
+    assert (suggestion.method, "correlated" in suggestion.reason) == ("bn", True)
+
+
+def test_no_finding_depends_on_the_units(x):
+    # Only the small features have shifted, and the large one must not hide that.
+    def findings(units):
+        shifted = np.float32(x * units * [1, *[2] * 7])
+        (layer,) = diagnose(shifted, {"norm": calibrated(x * units)}).layers
+        assert (layer.rank, layer.shift_cause) == (8, "statistics")
+        assert (layer.suggestion.method, layer.suggestion.group_size) == ("itn-cor", 8)
+        return [layer.variance_shift, layer.mean_shift, layer.candidates[-1].relative_snd]
+
+    assert findings([1e9, *[10] * 7]) == pytest.approx(findings(10), rel=1e-3)
+
+
+def test_saved_forms_keep_names_as_text(x, tmp_path):
+    name = "<img src=x onerror=\"alert('$\\bad$')\">&amp;"
+    # A constant input must not put NaN into the JSON either.
+    report = diagnose(0 * x, {name: calibrated(x)}, name=name)
+    for suffix in ("json", "HTML", "png"):
+        report.save(tmp_path / f"report.{suffix}")
+    document = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    assert (document["format_version"], document["layers"][0]["name"]) == (1, name)
+    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+    assert name in str(report)
+
+    for page in ((tmp_path / "report.HTML").read_text("utf-8"), report._repr_html_()):
+        parser, sources, texts = HTMLParser(), [], []
+        parser.handle_starttag = lambda tag, attributes, s=sources: s.append(
+            dict(attributes).get("src")
+        )
+        parser.handle_data = texts.append
+        parser.feed(page)
+        assert texts.count(name) == 4
+        assert all(source.startswith("data:image/png") for source in sources if source)
+    with pytest.raises(ValueError, match=r"`path` must be a name that ends in .json"):
+        report.save(tmp_path / "report.txt")
+    with pytest.raises(TypeError, match=r"the model that was diagnosed\. Received: str"):
+        report.apply("model.keras", x)
