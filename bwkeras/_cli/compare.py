@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.norm and all(norm.method == "bn" for norm in arguments.norm):
         raise UsageError("--norm needs a whitening method: bn always runs")
     settings = (
-        _users(arguments)
+        _for_saved_model(arguments)
         if arguments.model
         else example.settings(arguments.epochs, arguments.batch_size)
     )
@@ -54,13 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise KeyboardInterrupt
 
 
-def _users(arguments: argparse.Namespace) -> dict[str, Any]:
+def _for_saved_model(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Arguments for `compare`, from the user's model and data."""
     model = saved_model.load(arguments.model, "compare", compiled=True)
     if not model.compiled:
         raise UserError(f"{arguments.model} is not compiled: call `compile` before `save`")
     data = datasets.load(arguments.data, seed=arguments.seed, image_size=arguments.image_size)
-    for note in data.notes:
-        print(f"Note: {note}.")
+    data.print_notes()
     training, validation = (
         (
             saved_model.fit_to(model, part.x, "compare", quiet=part is data.test),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwkeras._cli import output, saved_model
-from bwkeras._diagnosis.diagnose import diagnose
+from bwkeras._diagnosis import diagnose
 from bwkeras._experiments import datasets, files
 from bwkeras._experiments.errors import UserError
 
@@ -36,8 +36,7 @@ def _load_inputs(arguments: argparse.Namespace) -> NDArray[Any]:
     source = arguments.data
     if not source.lower().endswith(".npy"):
         data = datasets.load(source, seed=arguments.seed, image_size=arguments.image_size)
-        for note in data.notes:
-            print(f"Note: {note}.")
+        data.print_notes()
         if datasets.centered(data).shift is not None:
             print(
                 "Note: the values lie too far from 0 for float32. For a model from `bwkeras train`,"

@@ -11,6 +11,13 @@ from bwkeras._experiments import catalog
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.training.norms import NormSpec
 
+_COMMANDS = {
+    "compare": "Find whether whitening beats a tuned batch norm on a model, and at which rate.",
+    "train": "Train one of the paper's classifiers once per norm, and compare the results.",
+    "diagnose": "Measure what a saved model's norm layers see, and suggest a whitening for each.",
+    "reproduce": "Rerun a figure or table of the papers, and check their claims against its "
+    "numbers.",
+}
 _NORMS = (
     "METHOD or METHOD-GROUPSIZE, where METHOD is bn, pca, zca, cd, itn, pca-cor, zca-cor or itn-cor"
 )
@@ -29,35 +36,11 @@ def build() -> argparse.ArgumentParser:
     """The parser. It sets `command` to the name of the module here whose `run` does the work."""
     parser = _Parser(prog="bwkeras", description="Experiments with batch whitening.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.set_defaults(command=name)
-        return own
-
-    _add_compare(
-        command(
-            "compare",
-            "Find whether whitening beats a tuned batch norm on a model, and at which rate.",
-        )
-    )
-    _add_train(
-        command(
-            "train", "Train one of the paper's classifiers once per norm, and compare the results."
-        )
-    )
-    _add_diagnose(
-        command(
-            "diagnose",
-            "Measure what a saved model's norm layers see, and suggest a whitening for each.",
-        )
-    )
-    _add_reproduce(
-        command(
-            "reproduce",
-            "Rerun a figure or table of the papers, and check their claims against its numbers.",
-        )
-    )
+    adders = (_add_compare, _add_train, _add_diagnose, _add_reproduce)
+    for (name, summary), add_flags in zip(_COMMANDS.items(), adders, strict=True):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(command=name)
+        add_flags(command)
     return parser
 
 

@@ -5,13 +5,13 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from bwkeras import _tables
 from bwkeras._cli import output
 from bwkeras._experiments import files
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.files import versions
 from bwkeras._experiments.recipes import RECIPES, overrides
 from bwkeras._experiments.recipes.base import Json
+from bwref.internal import tables
 
 FORMAT_VERSION = 1
 _SETTING_FLAGS = ("data", "seeds", "features", "runs")
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     folder = output.folder(arguments, names[0] if len(names) == 1 else "reproduced")
     # An interrupted command can be given again: what it had finished comes out the same.
-    new = [name for name in names if not _holds(folder / f"{name}.json", settings[name])]
+    new = [name for name in names if not _is_result_of(folder / f"{name}.json", settings[name])]
     file_names = [f"{name}.{suffix}" for name in new for suffix in ("json", "png")]
     files.prepare(folder, file_names, overwrite=arguments.overwrite)
     for name in names:
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _settings(names: list[str], arguments: argparse.Namespace) -> dict[str, Json]:
+    """Each recipe's settings, as the flags change them."""
     changes = {
         flag: value for flag in _SETTING_FLAGS if (value := getattr(arguments, flag)) is not None
     }
@@ -59,14 +60,11 @@ def _settings(names: list[str], arguments: argparse.Namespace) -> dict[str, Json
     for key, value in changes.items():
         if key not in known:
             raise UserError(f"{key} is not a setting of a recipe here that trains (see --list)")
-        try:
-            overrides.check(key, value)
-        except ValueError as error:
-            raise UserError(str(error)) from error
+        overrides.check(key, value)
     return chosen
 
 
-def _holds(path: Path, settings: Json) -> bool:
+def _is_result_of(path: Path, settings: Json) -> bool:
     """Whether `path` is the result of these settings and versions."""
     try:
         document = json.loads(path.read_bytes())
@@ -80,7 +78,7 @@ def _reproduce(name: str, settings: Json, folder: Path) -> None:
     print(f"{name}: {recipe.summary}", flush=True)
     numbers = recipe.measure(settings, settings["seed"])
     claims = recipe.claims(numbers)
-    lines = _tables.markdown(recipe.table(numbers)) if recipe.table else []
+    lines = tables.markdown(recipe.table(numbers)) if recipe.table else []
     lines += [f"{numbers['note']}."] if numbers.get("note") else []
     print(*(f"  {line}" for line in (*lines, *claims)), sep="\n", flush=True)
     document = {

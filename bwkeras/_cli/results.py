@@ -1,17 +1,19 @@
-"""The results of a comparison, as JSON and as a table."""
+"""The results of `bwkeras train`, as JSON, as a table and as a figure."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import keras
+from matplotlib.figure import Figure
 
-from bwkeras import _tables
 from bwkeras._experiments.datasets import Dataset
 from bwkeras._experiments.files import versions
-from bwkeras._experiments.training.fitting import Course
+from bwkeras._experiments.recipes.style import training_curves
+from bwkeras._experiments.training.fitting import History
 from bwkeras._experiments.training.networks import Network
-from bwkeras._experiments.training.norms import MOMENTUM, NormSpec
+from bwkeras._experiments.training.norms import MOMENTUM, NormSpec, title
 from bwkeras._experiments.training.sgd import Regimen
+from bwref.internal import tables
 
 FORMAT_VERSION = 1
 _SETTINGS = ("epochs", "batch_size", "learning_rate", "sgd_momentum", "seed")
@@ -23,14 +25,14 @@ def model_file(norm: NormSpec) -> str:
 
 
 @dataclass
-class Comparison:
+class TrainingResults:
     """One model trained once per norm. `histories` fills up as the norms finish."""
 
     data: Dataset
     settings: Regimen
     norms: list[NormSpec]
     network: Network
-    histories: dict[NormSpec, Course] = field(default_factory=dict)
+    histories: dict[NormSpec, History] = field(default_factory=dict)
 
     def document(self) -> dict[str, Any]:
         """Return the contents of `results.json`."""
@@ -66,10 +68,21 @@ class Comparison:
             else:
                 cells = ["", "", f"diverged in epoch {history.diverged_in_epoch}"]
             rows.append([norm.name, *cells, f"{history.seconds:.1f}"])
-        return "\n".join(_tables.plain(rows))
+        return "\n".join(tables.plain(rows))
+
+    def figure(self) -> Figure:
+        """Draw training error and test accuracy by epoch, one line a norm."""
+        runs = {title(norm.name): [vars(history)] for norm, history in self.histories.items()}
+        figure, model = training_curves(runs), self.network.model.upper()
+        figure.suptitle(
+            f"{model.replace('RESNET', 'ResNet-')} on {self.data.name}: "
+            f"SGD at rate {self.settings.learning_rate:g}, batch {self.settings.batch_size}",
+            parse_math=False,
+        )
+        return figure
 
 
-def _run(norm: NormSpec, history: Course) -> dict[str, Any]:
+def _run(norm: NormSpec, history: History) -> dict[str, Any]:
     finished = history.diverged_in_epoch is None
     return {
         "norm": norm.name,

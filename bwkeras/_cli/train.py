@@ -4,8 +4,8 @@ import argparse
 import textwrap
 from pathlib import Path
 
-from bwkeras._cli import output, plot
-from bwkeras._cli.results import Comparison, model_file
+from bwkeras._cli import output
+from bwkeras._cli.results import TrainingResults, model_file
 from bwkeras._experiments import datasets, files
 from bwkeras._experiments.catalog import DEFAULT_NORMS, WIDTHS
 from bwkeras._experiments.datasets import feeds
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     data = datasets.load(arguments.data, seed=arguments.seed, image_size=arguments.image_size)
     data = datasets.centered(data)
     if name != "mlp":
-        feeds.require_images(data)
+        feeds.require_images(data.input_shape, data.source)
     largest, rate, momentum = _MLP_SGD if name == "mlp" else _CONVOLUTIONAL_SGD
     batch_size = arguments.batch_size or sgd.default_batch_size(len(data.train), largest)
     if batch_size > len(data.train):
@@ -44,15 +44,15 @@ def run(arguments: argparse.Namespace) -> None:
     file_names = [_RESULTS, _CURVES, *map(model_file, norms)]
     files.prepare(folder, file_names, overwrite=arguments.overwrite)
 
-    comparison = Comparison(data, settings, norms, network)
-    _introduce(comparison)
+    results = TrainingResults(data, settings, norms, network)
+    _introduce(results)
     try:
         for norm in norms:
-            _train_and_save(norm, comparison, folder)
+            _train_and_save(norm, results, folder)
     finally:
-        if comparison.histories:
-            print(f"\n{comparison.to_table()}\n\nResults are in {folder}", flush=True)
-    if all(history.diverged_in_epoch for history in comparison.histories.values()):
+        if results.histories:
+            print(f"\n{results.to_table()}\n\nResults are in {folder}", flush=True)
+    if all(history.diverged_in_epoch for history in results.histories.values()):
         raise UserError("every norm diverged: try a lower --learning-rate")
     if data.source == "digits":
         print(
@@ -62,18 +62,17 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _introduce(comparison: Comparison) -> None:
-    data, settings = comparison.data, comparison.settings
+def _introduce(results: TrainingResults) -> None:
+    data, settings = results.data, results.settings
     classes = textwrap.shorten(", ".join(map(str, data.classes)), 80, placeholder=" ...")
     print(
         f"{data.name}: {len(data.train):,} training and {len(data.test):,} test samples of shape "
         f"{data.input_shape}\n{len(data.classes):,} classes: {classes}"
     )
-    for note in data.notes:
-        print(f"Note: {note}.")
-    width = comparison.network.width
-    # In a convolution every position is a sample.
-    for norm in comparison.norms if comparison.network.model == "mlp" else ():
+    data.print_notes()
+    width = results.network.width
+    # Only the MLP can lack samples, since in a convolution every position is one.
+    for norm in results.norms if results.network.model == "mlp" else ():
         group_size = min(norm.group_size or width, width)
         if norm.method != "bn" and settings.batch_size <= group_size:
             print(
@@ -87,12 +86,10 @@ def _introduce(comparison: Comparison) -> None:
     )
 
 
-def _train_and_save(norm: NormSpec, comparison: Comparison, folder: Path) -> None:
-    feed, settings = feeds.InMemory(comparison.data), comparison.settings
-    model = comparison.network.build(
-        feed.shape, feed.num_classes, norm, feed.scaling(), settings.seed
-    )
-    width = max(len(other.name) for other in comparison.norms)
+def _train_and_save(norm: NormSpec, results: TrainingResults, folder: Path) -> None:
+    feed, settings = feeds.InMemory(results.data), results.settings
+    model = results.network.build(feed.shape, feed.num_classes, norm, feed.scaling(), settings.seed)
+    width = max(len(other.name) for other in results.norms)
     history = sgd.train(model, feed, settings, label=norm.name.rjust(width))
     if history.diverged_in_epoch is None:
         with files.replacing(folder / model_file(norm)) as path:
@@ -100,7 +97,7 @@ def _train_and_save(norm: NormSpec, comparison: Comparison, folder: Path) -> Non
     else:
         # Under --overwrite, an earlier run's model would pass for this one's.
         (folder / model_file(norm)).unlink(missing_ok=True)
-    comparison.histories[norm] = history
-    files.write_json(folder / _RESULTS, comparison.document())
+    results.histories[norm] = history
+    files.write_json(folder / _RESULTS, results.document())
     with files.replacing(folder / _CURVES) as path:
-        plot.curves(comparison).savefig(path)
+        results.figure().savefig(path)

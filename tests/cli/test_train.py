@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bwkeras._cli import plot
 from bwkeras._cli.main import main
+from bwkeras._cli.results import TrainingResults
 from bwkeras._experiments.training import sgd
 from bwkeras._experiments.training.norms import NormSpec
+from tests.support.harness import BACKEND
 
 # Columns in very different units, and labels that are not indices.
 LABELS = np.array(["ant", "bee", "cow"])[np.arange(260) % 3]
@@ -56,8 +57,8 @@ def files(folder="runs/table"):
 
 @pytest.mark.slow
 def test_a_comparison_and_its_files(capsys, monkeypatch):
-    figures, curves = [], plot.curves
-    monkeypatch.setattr(plot, "curves", lambda c: figures.append(curves(c)) or figures[-1])
+    figures, draw = [], TrainingResults.figure
+    monkeypatch.setattr(TrainingResults, "figure", lambda r: figures.append(draw(r)) or figures[-1])
     assert main(arguments("BN cd-4 cholesky-4 --epochs 8 --learning-rate 0.1 --seed 3")) == 0
     captured, document = capsys.readouterr(), results()
 
@@ -95,7 +96,8 @@ def test_a_comparison_and_its_files(capsys, monkeypatch):
         [row] = [line for line in captured.out.splitlines() if line.startswith(run["norm"])]
         assert row.split()[2:4] == [f"{last['train_error']:.2%}", f"{last['test_accuracy']:.2%}"]
         for axes, key in zip(figures[-1].axes, ["train_error", "test_accuracy"], strict=True):
-            assert list(axes.lines[index].get_ydata()) == [epoch[key] for epoch in run["epochs"]]
+            percentages = [100 * epoch[key] for epoch in run["epochs"]]
+            assert list(axes.lines[index].get_ydata()) == percentages
 
 
 @pytest.mark.slow
@@ -279,10 +281,10 @@ def run_module(flags, backend):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("backend", sorted({"tensorflow", "jax", "torch"} - {BACKEND}))
 @pytest.mark.slow
 def test_other_backends(backend):
-    process = run_module("zca-4 --epochs 8 --learning-rate 0.1", backend)
+    process = run_module("zca-4 --epochs 8 --learning-rate 0.1 --width 16", backend)
     assert process.returncode == 0, process.stderr
     assert results()["settings"]["backend"] == backend
     assert results()["runs"][0]["epochs"][-1]["test_accuracy"] > 0.9

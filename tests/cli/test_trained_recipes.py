@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from PIL import Image
 
 from bwkeras._cli.main import main
@@ -24,7 +23,7 @@ TRIALS = {
     "table5": f"{GAN} dcgan_width=8 resnet_generator_batch_size=16",
     "conditional": f"{GAN} width=8",
 }
-# Tracing a network takes seconds, so these train one run of their plan; the rest are made up.
+# Building a network takes seconds, so these train one run of their plan; the rest are made up.
 ONE_RUN = {
     "figure3": "ZCA-4",
     "figure7": "CD",
@@ -33,8 +32,6 @@ ONE_RUN = {
     "figure8 figure9 table4": "ZCA-C, Adam(0.001, 0.5, 0.9), n_dis 2",
     "table5": "ResNet CD",
 }
-# Two steps do not repay a trace. The tutorials and `test_cli` trace networks of these kinds.
-EAGER = ("table2", "table3", "figure8 figure9 table4", "conditional")
 
 
 @pytest.fixture(autouse=True)
@@ -70,12 +67,9 @@ def test_every_recipe_has_a_trial():
     assert sorted(" ".join(TRIALS).split()) == sorted(TRAINED)
 
 
-@pytest.mark.filterwarnings("ignore:.*run_functions_eagerly")
 @pytest.mark.parametrize("names", TRIALS)
 @pytest.mark.slow
-def test_a_few_steps(names, capsys, monkeypatch, request):
-    tf.config.run_functions_eagerly(names in EAGER)
-    request.addfinalizer(lambda: tf.config.run_functions_eagerly(False))
+def test_a_few_steps(names, capsys, monkeypatch):
     if chosen := ONE_RUN.get(names):
         for name in ("train_gan", "train_classifier"):
             monkeypatch.setattr(runs, name, only(getattr(runs, name), chosen))
@@ -109,15 +103,64 @@ def test_a_difference_within_the_seeds_is_a_tie(monkeypatch, spread, verdicts):
     assert [claim["holds"] for claim in document("figure3")["claims"]] == verdicts
 
 
+def verdicts_of(name):
+    """A word for each of a recipe's claims."""
+    words = {True: "holds", False: "fails", None: "tie"}
+    return " ".join(words[claim["holds"]] for claim in document(name)["claims"])
+
+
+# When the runs with these words diverge and all others are equal, a run that diverged loses every
+# comparison, two that diverged tie, and a claim of instability holds.
+DIVERGING = ("ZCA", "ItN C", "Conditional")
+AFTER_DIVERGING = {
+    "figure3": "fails holds fails",
+    "figure5": "fails tie fails",
+    "figure6": "tie tie",
+    "figure7": "holds holds tie tie",
+    "figure8": "fails tie fails holds",
+    "figure9": "fails tie",
+    "table2": "fails fails tie tie holds fails",
+    "table3": "fails fails fails fails",
+    "table4": "tie tie",
+    "table5": "tie tie",
+    "conditional": "fails",
+}
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", TRAINED)
 @pytest.mark.slow
 def test_a_recipe_is_reported_though_its_runs_diverge(monkeypatch, name):
-    pretend(monkeypatch, lambda label, seed: np.nan if "ZCA" in label or seed else 0.5)
+    # One seed of two is enough.
+    pretend(monkeypatch, lambda x, seed: np.nan if seed and any(w in x for w in DIVERGING) else 0.5)
     assert main(["reproduce", name, "--data", "digits", "--seeds", "2", "--out", "out"]) == 0
-    verdicts = {c["statement"]: c["holds"] for c in document(name)["claims"]}
-    assert all(holds for statement, holds in verdicts.items() if "unstable" in statement)
-    assert not any(holds for statement, holds in verdicts.items() if "Σ" in statement)
+    assert verdicts_of(name) == AFTER_DIVERGING[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "best_first", "forwards", "backwards"),
+    [
+        ("figure7", "ItN|CD-16|CD", [True, False, True, True], [True, False, False, False]),
+        (
+            "table2",
+            "ItN-32 C|ItN-32 B|CD-8 B|ItN-32 A|ZCA-8 A|CD-8 A|Baseline",
+            [True, True, True, True, False, True],
+            [False, False, False, False, False, True],
+        ),
+        ("table3", "ItN C|ItN B", [True] * 4, [False] * 4),
+        ("table4", "CD-C|ItN-C|ZCA-g-C", [True, True], [False, False]),
+        ("table5", "DCGAN ItN|ResNet ItN", [True, False], [False, None]),
+        ("conditional", "Conditional coloring", [True], [False]),
+    ],
+)
+def test_claims_follow_the_ranking(monkeypatch, name, best_first, forwards, backwards):
+    """The runs named lead the others in that order, and then trail them."""
+    lead = {label: 0.4 - 0.05 * place for place, label in enumerate(best_first.split("|"))}
+    recipe = RECIPES[name]
+    for sign, expected in ((1, forwards), (-1, backwards)):
+        pretend(monkeypatch, lambda x, _, sign=sign: 0.5 + sign * lead.get(x.split(",")[0], 0))
+        numbers = recipe.measure(recipe.settings | {"data": "digits", "image_size": 8}, 0)
+        assert [claim.holds for claim in recipe.claims(numbers)] == expected
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,10 @@ from bwkeras._experiments.errors import UserError
 _TEST_FRACTION = 0.2
 
 _MAX_OFFSET = 2**12
-"""This many ranges away from zero, float32 still tells 2,000 values apart within the range."""
+"""How far values may lie from zero, in multiples of their range, before `centered` moves them.
+
+At this distance, float32 still tells 2,000 values apart within the range.
+"""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Raw:
+class RawData:
     """What a reader found, unchecked, and what it wants the user to know."""
 
     train: Examples
@@ -54,8 +57,12 @@ class Dataset:
         """The shape of one sample."""
         return self.train.x.shape[1:]
 
+    def print_notes(self) -> None:
+        for note in self.notes:
+            print(f"Note: {note}.", flush=True)
 
-def assemble(raw: Raw, *, name: str, source: str, seed: int) -> Dataset:
+
+def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
     """Check `raw`, hold out test samples if it has none, and number its classes in order."""
     train, notes = _checked(raw.train, "training"), raw.notes
     classes = np.unique(train.y)

@@ -1,58 +1,75 @@
-"""Batches from a data set in memory. A batch depends only on the seed, the epoch and the step."""
+"""Batches for training. A batch depends only on the seed, the epoch and the step."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import Dataset, Examples, limits
-from bwkeras._experiments.datasets.dataset import scaling_axis
+from bwkeras._experiments.datasets import limits
+from bwkeras._experiments.datasets.dataset import Dataset, Examples, scaling_axis
 from bwkeras._experiments.errors import UserError
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
 
-class Feed(Protocol):
-    """A labelled data set, as training sees it."""
+class BatchSource(ABC):
+    """A labelled data set, as training sees it: `size` training samples of `shape`."""
 
-    data: Dataset
-    shape: tuple[int, ...]
-    num_classes: int
-    size: int
+    def __init__(self, data: Dataset, shape: tuple[int, ...]) -> None:
+        self.data, self.shape = data, shape
+        self.size, self.num_classes = len(data.train), len(data.classes)
 
     @property
+    @abstractmethod
     def fingerprint(self) -> str:
-        """Changes when the data does."""
+        """A hash that changes when the data does."""
 
-    def scaling(self) -> keras.Layer:
+    @abstractmethod
+    def scaling(self) -> keras.layers.Rescaling:
         """The first layer of a model for these batches."""
 
-    def train(self, epochs: range, steps: int, batch_size: int, seed: int, augment: bool) -> Any:
-        """For `fit`: `steps` full batches for each epoch, in the order of `order`."""
+    @abstractmethod
+    def inputs(self, x: NDArray[Any], rng: np.random.Generator | None = None) -> NDArray[Any]:
+        """The model's inputs for the samples `x` of `data`. With `rng`, they are augmented."""
 
-    def test(self, batch_size: int) -> Iterator[Batch]:
-        """Every test sample once."""
-
-    def reading(self) -> AbstractContextManager[None]:
-        """A scope in which an unreadable file is a `UserError`."""
-
-
-def input_scaling(x: NDArray[Any]) -> keras.layers.Rescaling:
-    """Return the layer that maps the range of `x` to [−1, 1], and constants to 0."""
-    axis = scaling_axis(x)
-    low, high = (np.asarray(bound, np.float64) for bound in (x.min(axis), x.max(axis)))
-    scale = 2 / np.where(high > low, high - low, np.inf)
-    offset = -scale * (low + high) / 2
-    return keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
+    def test_batches(self, batch_size: int) -> Iterator[Batch]:
+        for start in range(0, len(self.data.test), batch_size):
+            rows = slice(start, start + batch_size)
+            yield self.inputs(self.data.test.x[rows]), self.data.test.y[rows]
 
 
-@lru_cache(maxsize=1)
+class Epoch(keras.utils.PyDataset):
+    """The training batches of the epoch `number`, counted from 1."""
+
+    def __init__(
+        self,
+        source: BatchSource,
+        number: int,
+        *,
+        steps: int,
+        batch_size: int,
+        seed: int,
+        augment: bool = False,
+    ) -> None:
+        super().__init__()
+        self._source, self._seeds, self._augment = source, (seed, number), augment
+        self._rows = order(source.size, steps, batch_size, seed, number)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, step: int) -> Batch:
+        samples, rows = self._source.data.train, self._rows[step]
+        rng = np.random.default_rng([*self._seeds, step + 1]) if self._augment else None
+        return self._source.inputs(samples.x[rows], rng), samples.y[rows]
+
+
 def order(size: int, steps: int, batch_size: int, seed: int, epoch: int) -> NDArray[np.intp]:
     """The indices of an epoch's batches, of shape (steps, batch_size), in one or more passes.
 
@@ -62,6 +79,39 @@ def order(size: int, steps: int, batch_size: int, seed: int, epoch: int) -> NDAr
     rng, full = np.random.default_rng([seed, epoch]), size // batch_size
     passes = [rng.permutation(size)[: full * batch_size] for _ in range(-(-steps // full))]
     return np.concatenate(passes).reshape(-1, batch_size)[:steps]
+
+
+class InMemory(BatchSource):
+    """Batches from arrays, at their own size or resized to `side`."""
+
+    def __init__(self, data: Dataset, side: int | None = None) -> None:
+        self._given = data
+        data = data if side is None else _resized(data, side)
+        super().__init__(data, data.input_shape)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in (self._given.train, self._given.test):
+            for array in (part.x, part.y):
+                digest.update(f"{array.shape}{array.dtype}".encode() + array.tobytes())
+        return digest.hexdigest()
+
+    def scaling(self) -> keras.layers.Rescaling:
+        return input_scaling(self.data.train.x)
+
+    def inputs(self, x: NDArray[Any], rng: np.random.Generator | None = None) -> NDArray[Any]:
+        x = x.astype(np.float32)
+        return crop_and_flip(x, rng) if rng else x
+
+
+def input_scaling(x: NDArray[Any]) -> keras.layers.Rescaling:
+    """Return the layer that maps the range of `x` to [−1, 1], and constants to 0."""
+    axis = scaling_axis(x)
+    low, high = (np.asarray(bound, np.float64) for bound in (x.min(axis), x.max(axis)))
+    scale = 2 / np.where(high > low, high - low, np.inf)
+    offset = -scale * (low + high) / 2
+    return keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
 
 
 def crop_and_flip(images: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
@@ -75,26 +125,27 @@ def crop_and_flip(images: NDArray[Any], rng: np.random.Generator) -> NDArray[Any
     return np.asarray(padded[np.arange(count)[:, None, None], rows[..., None], columns[:, None]])
 
 
-def require_images(data: Dataset) -> None:
-    if len(data.input_shape) not in (2, 3):
+def require_images(shape: tuple[int, ...], source: str) -> None:
+    """Refuse samples that are no images, or that have their channels first."""
+    if len(shape) not in (2, 3):
         raise UserError(
             "this model needs images of shape (height, width) or (height, width, channels), "
-            f"but the samples of {data.source} have shape {data.input_shape}"
+            f"but the samples of {source} have shape {shape}"
         )
-    first, *others = data.input_shape
+    first, *others = shape
     # A few planes, or a stack of square ones, and too many channels for any kind of color.
     planes = len(others) == 2 and first < min(others) and (first <= 4 or others[0] == others[1])
     if planes and others[1] > 4:
         raise UserError(
-            f"the samples of {data.source} have shape {data.input_shape}, which looks like "
+            f"the samples of {source} have shape {shape}, which looks like "
             "(channels, height, width), but this model needs (height, width, channels): "
             "save np.moveaxis(x, 1, -1) instead"
         )
 
 
-def resized(data: Dataset, side: int) -> Dataset:
+def _resized(data: Dataset, side: int) -> Dataset:
     """The data as square images with a channel axis."""
-    require_images(data)
+    require_images(data.input_shape, data.source)
     channels = (*data.input_shape, 1)[2]
     count = len(data.train) + len(data.test)
     limits.check_bytes(4 * count * side**2 * channels, f"{count:,} images of {side} x {side}")
@@ -104,72 +155,8 @@ def resized(data: Dataset, side: int) -> Dataset:
         y = keras.ops.image.resize(x, (side, side), antialias=True, data_format="channels_last")
         return np.asarray(keras.ops.convert_to_numpy(y))
 
-    def converted(part: Examples) -> Examples:
+    def in_chunks(part: Examples) -> Examples:
         chunks = np.array_split(part.x, -(-len(part) // 1000))
         return Examples(np.concatenate([resize(chunk) for chunk in chunks]), part.y)
 
-    return replace(data, train=converted(data.train), test=converted(data.test))
-
-
-class InMemory:
-    """A `Feed` from arrays, at their own size or resized to `side`."""
-
-    def __init__(self, data: Dataset, side: int | None = None) -> None:
-        self._given, self.data = data, data if side is None else resized(data, side)
-        self.shape, self.size = self.data.input_shape, len(data.train)
-        self.num_classes = len(data.classes)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for part in (self._given.train, self._given.test):
-            for array in (part.x, part.y):
-                digest.update(f"{array.shape}{array.dtype}".encode() + array.tobytes())
-        return digest.hexdigest()
-
-    @cached_property
-    def in_unit_range(self) -> "InMemory":
-        """The same with its training samples in [−1, 1], for a model that has no `scaling`."""
-        scaling, train = self.scaling(), self.data.train
-        x = train.x.astype(np.float32) * scaling.scale + scaling.offset
-        return InMemory(replace(self.data, train=Examples(x, train.y)))
-
-    def scaling(self) -> keras.layers.Rescaling:
-        return input_scaling(self.data.train.x)
-
-    def train(self, epochs: range, steps: int, batch_size: int, seed: int, augment: bool) -> Any:
-        return _Batches(self.data.train, epochs, steps, batch_size, seed, augment)
-
-    def test(self, batch_size: int) -> Iterator[Batch]:
-        for start in range(0, len(self.data.test), batch_size):
-            rows = slice(start, start + batch_size)
-            yield self.data.test.x[rows].astype(np.float32), self.data.test.y[rows]
-
-    def reading(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-class _Batches(keras.utils.PyDataset):
-    def __init__(
-        self,
-        samples: Examples,
-        epochs: range,
-        steps: int,
-        batch_size: int,
-        seed: int,
-        augment: bool,
-    ) -> None:
-        super().__init__()
-        self._samples, self._epochs, self._steps = samples, epochs, steps
-        self._batch_size, self._seed, self._augment = batch_size, seed, augment
-
-    def __len__(self) -> int:
-        return len(self._epochs) * self._steps
-
-    def __getitem__(self, index: int) -> Batch:
-        epoch, step = self._epochs[index // self._steps], index % self._steps
-        rows = order(len(self._samples), self._steps, self._batch_size, self._seed, epoch)[step]
-        x = self._samples.x[rows].astype(np.float32)
-        if self._augment:
-            x = crop_and_flip(x, np.random.default_rng([self._seed, epoch, step + 1]))
-        return x, self._samples.y[rows]
+    return replace(data, train=in_chunks(data.train), test=in_chunks(data.test))

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from bwkeras._experiments.catalog import DEFAULT_IMAGE_SIDE
 from bwkeras._experiments.datasets import folders, limits
-from bwkeras._experiments.datasets.dataset import Examples, Raw
+from bwkeras._experiments.datasets.dataset import Examples, RawData
 from bwkeras._experiments.errors import UserError
 
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -46,7 +46,7 @@ def decoded(path: Path, mode: str, white: int) -> Image.Image:
         return image.convert(mode)
 
 
-def read(folder: Path, side: int | None) -> Raw:
+def read(folder: Path, side: int | None) -> RawData:
     """Read a folder's images as 8-bit arrays of one shape."""
     parts, notes = folders.listing(folder)
     paths = [path for part in parts for path in part]
@@ -60,16 +60,17 @@ def read(folder: Path, side: int | None) -> Raw:
     )
     if resized := sum(count for size, count in survey.sizes.items() if size != shape[:2]):
         notes += (f"{resized:,} image(s) are resized to {shape[0]} x {shape[1]}",)
-    return Raw(train, test[0] if test else None, notes + survey.notes())
+    return RawData(train, test[0] if test else None, notes + survey.notes())
 
 
 class Survey:
-    """What a first look at every image tells."""
+    """The sizes, colours and bit depths of images, found before any array is made for them."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.sizes: Counter[tuple[int, int]] = Counter()
-        self._grey, self._paged, self._deep, self._largest = True, [], 0, 0
-        self._cut: list[Path] = []
+        self._grey, self._deep, self._largest = True, 0, 0
+        self._paged: list[Path] = []
+        self._deep_colour: list[Path] = []
         for path in _progress(paths, "Listing images"):
             with _opened(path) as image:
                 self._grey &= Image.getmodebase(image.mode) == "L"
@@ -80,7 +81,7 @@ class Survey:
                     self._deep += 1
                     self._largest = max(self._largest, int(_deep(image).max()))
                 elif any(";16" in str(tile[-1]) for tile in image.tile) and image.format != "BMP":
-                    self._cut.append(path)
+                    self._deep_colour.append(path)
                 self.sizes[_upright_size(image)] += 1
 
     @property
@@ -107,10 +108,10 @@ class Survey:
                 f"{self._deep:,} image(s) of over 8 bits have values up to {self._largest:,}, so 0 "
                 f"to {self.white:,} is mapped to 0 to 255"
             )
-        if self._cut:
+        if self._deep_colour:
             notes.append(
-                f"only the upper 8 of 16 bits are read of {len(self._cut):,} image(s) with colour "
-                f"or alpha, such as {self._cut[0]}; if they are dark, save them in an .npz"
+                f"only the upper 8 of 16 bits are read of {len(self._deep_colour):,} image(s) with "
+                f"colour or alpha, such as {self._deep_colour[0]}; if dark, save them in an .npz"
             )
         return tuple(notes)
 
@@ -135,6 +136,7 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def _is_deep(image: Image.Image) -> bool:
+    """Whether the image is grey with more than 8 bits a pixel."""
     return image.mode.startswith(("I", "F"))
 
 

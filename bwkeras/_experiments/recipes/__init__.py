@@ -10,9 +10,9 @@ from bwkeras._experiments.recipes import (
     stability,
     variance_shift,
 )
-from bwkeras._experiments.recipes.base import Recipe
+from bwkeras._experiments.recipes.base import PaperRecipe
 
-RECIPES: dict[str, Recipe] = {
+RECIPES: dict[str, PaperRecipe] = {
     "figure1": figure1.RECIPE,
     "figure2": figure2.RECIPE,
     "figure3": mlp.FIGURE3,

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from bwkeras._experiments.files import Json
 
-__all__ = ["Claim", "Json", "Recipe", "Table"]
+__all__ = ["Claim", "Json", "PaperRecipe", "Table"]
 
 Table = list[list[str]]
 """Rows of cells, the header first."""
@@ -30,9 +30,10 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`measure(settings, seed)` gives the numbers, the only input of the claims, table and figure.
+class PaperRecipe:
+    """How to rerun one figure or table.
 
+    `measure(settings, seed)` gives the numbers, the only input of the claims, table and figure.
     A recipe that trains has `paper`: what `--scale paper` changes in its settings.
     """
 

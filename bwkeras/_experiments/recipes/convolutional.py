@@ -1,5 +1,6 @@
 """Figure 7 and Tables 2 and 3: VGG and the ResNets."""
 
+import re
 from itertools import product
 
 import numpy as np
@@ -7,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bwkeras._experiments.recipes import scales, trained
 from bwkeras._experiments.recipes.base import Claim, Json, Table
-from bwkeras._experiments.recipes.style import panels
+from bwkeras._experiments.recipes.style import draw_points, panels, training_curves
 from bwkeras._experiments.training.norms import title
 
 _DECOMPOSING = ("pca", "zca", "cd")
@@ -25,7 +26,7 @@ _SCHEDULES = ("step", "cosine")
 def _vgg_plan(settings: Json) -> trained.Plan:
     groups = [*(f"-{size}" for size in sorted(settings["group_sizes"])), ""]
     norms = ["bn", "itn", *(method + group for method, group in product(_DECOMPOSING, groups))]
-    return {title(norm): {"model": "vgg", "norm": norm, "diversity": False} for norm in norms}
+    return {title(norm): {"model": "vgg", "norm": norm} for norm in norms}
 
 
 def _vgg_claims(numbers: Json) -> list[Claim]:
@@ -56,35 +57,21 @@ def _vgg_claims(numbers: Json) -> list[Claim]:
     ]
 
 
-def _draw_vgg(numbers: Json) -> Figure:
-    figure, (left, right) = panels(2)
-    trained.draw_curves(left, numbers, numbers["runs"], "train_error", "Training")
-    trained.draw_curves(right, numbers, numbers["runs"], _ACCURACY, "Testing, by Σ")
-    right.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
-
-
 def _resnet18_plan(settings: Json) -> trained.Plan:
     norms = [f"{method}-{size}" for method, size in product(_DECOMPOSING, settings["group_sizes"])]
     plan = {"Baseline": {"norm": "bn"}}
     for norm, placement in product([*norms, f"itn-{settings['itn_group_size']}"], "ABC"):
         plan[f"{title(norm)} {placement}"] = {"norm": norm, "placement": placement}
-    return {label: {"model": "resnet18", "diversity": False, **run} for label, run in plan.items()}
+    return {label: {"model": "resnet18", **run} for label, run in plan.items()}
 
 
 def _best_groups(numbers: Json) -> Json:
     """As in the paper, each method and placement is shown at its better group size."""
 
-    def accuracy(label: str) -> float:
-        return float(np.nan_to_num(np.mean(trained.values(numbers, label, _ACCURACY))))
+    def without_group_size(label: str) -> str:
+        return re.sub(r"-\d+", "", label)
 
-    rivals: dict[str, list[str]] = {}
-    for label in numbers["runs"]:
-        name = label if label == "Baseline" else f"{label.partition('-')[0]} {label[-1]}"
-        rivals.setdefault(name, []).append(label)
-    return {
-        "runs": {name: numbers["runs"][max(each, key=accuracy)] for name, each in rivals.items()}
-    }
+    return trained.best_of(numbers, without_group_size, _ACCURACY)
 
 
 def _resnet18_claims(numbers: Json) -> list[Claim]:
@@ -131,7 +118,7 @@ def _draw_resnet18(numbers: Json) -> Figure:
             "Σ": [trained.values(best, label, _ACCURACY) for label in labels],
             "G": [_by_g(best, label) for label in labels],
         }
-        trained.draw_points(axes, labels, series, ylabel="Test accuracy (%)")
+        draw_points(axes, labels, series, ylabel="Test accuracy (%)")
     figure.suptitle("ResNet-18, by method and placement")
     return figure
 
@@ -140,12 +127,7 @@ def _resnet50_plan(settings: Json) -> trained.Plan:
     itn = {"norm": f"itn-{settings['itn_group_size']}"}
     networks = [{"norm": "bn"}, {**itn, "placement": "B"}, {**itn, "placement": "C"}]
     return {
-        f"{name}, {schedule}": {
-            "model": "resnet50",
-            "schedule": schedule,
-            "diversity": False,
-            **run,
-        }
+        f"{name}, {schedule}": {"model": "resnet50", "schedule": schedule, **run}
         for schedule in _SCHEDULES
         for name, run in zip(_TABLE3, networks, strict=True)
     }
@@ -176,7 +158,7 @@ def _draw_resnet50(numbers: Json) -> Figure:
     for axes, schedule in zip(row, _SCHEDULES, strict=True):
         columns = [trained.values(numbers, f"{name}, {schedule}", _ACCURACY) for name in _TABLE3]
         names = {"title": f"ResNet-50, {schedule} decay", "ylabel": "Test accuracy (%)"}
-        trained.draw_points(axes, list(_TABLE3), {"Σ": columns}, **names)
+        draw_points(axes, list(_TABLE3), {"Σ": columns}, **names)
     return figure
 
 
@@ -185,7 +167,7 @@ FIGURE7 = trained.recipe(
     scales.VGG,
     _vgg_plan,
     _vgg_claims,
-    _draw_vgg,
+    lambda numbers: training_curves(numbers["runs"]),
     trained.final_table,
 )
 TABLE2 = trained.recipe(

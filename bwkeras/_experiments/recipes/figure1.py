@@ -1,13 +1,11 @@
 """Figure 1: where one sample lands, from batch to batch."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.figure import Figure
 
 import bwref
 from bwkeras._experiments.recipes import sweeps
-from bwkeras._experiments.recipes.base import Claim, Json, Recipe
+from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe
 from bwkeras._experiments.recipes.style import COLORS, panels
 
 _LABELS = ("BN", "PCA", "ZCA", "CD")
@@ -49,16 +47,9 @@ def draw(numbers: Json) -> Figure:
     figure, row = panels(len(_LABELS), sharex=True, sharey=True)
     across, up = (f"Dimension {axis}" for axis in numbers["dimensions"])
     for axes, (label, outputs) in zip(row, numbers["outputs"].items(), strict=True):
-        layers: list[tuple[Any, Json]] = [
-            (numbers["data"], {"s": 4, "color": "silver", "label": "data"}),
-            (outputs, {"s": 10, "color": COLORS[1], "label": "the sample's outputs"}),
-            (
-                [numbers["probe"]],
-                {"s": 30, "color": COLORS[4], "marker": "D", "label": "the sample"},
-            ),
-        ]
-        for points, style in layers:
-            axes.scatter(*np.transpose(points), **style)
+        axes.scatter(*np.transpose(numbers["data"]), s=4, color="silver", label="data")
+        axes.scatter(*np.transpose(outputs), s=10, color=COLORS[1], label="the sample's outputs")
+        axes.scatter(*numbers["probe"], s=30, color=COLORS[4], marker="D", label="the sample")
         axes.set(title=f"{label}: SND {numbers['snd'][label]:.2f}", xlabel=across)
     row[0].set_ylabel(up)
     handles, _ = row[0].get_legend_handles_labels()
@@ -66,7 +57,7 @@ def draw(numbers: Json) -> Figure:
     return figure
 
 
-RECIPE = Recipe(
+RECIPE = PaperRecipe(
     "one sample's outputs in 100 batches, under BN, PCA, ZCA and CD",
     {
         "examples": 1000,

@@ -3,41 +3,19 @@
 from matplotlib.figure import Figure
 
 from bwkeras._experiments.recipes import sweeps
-from bwkeras._experiments.recipes.base import Claim, Json, Recipe
+from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe
 from bwkeras._experiments.recipes.style import panels
 
 _WHITENING = ("PCA", "ZCA", "CD")
 
 
 def measure(settings: Json, seed: int) -> Json:
-    def arguments(dimension: int, batch_size: int) -> Json:
-        data = sweeps.gaussian(settings["examples"], dimension, seed)
-        return {"data": data, "batch_size": batch_size}
-
-    labels, dimension, batch_size = (
-        ("BN", *_WHITENING),
-        settings["dimension"],
-        settings["batch_size"],
-    )
+    labels = ("BN", *_WHITENING)
     return {
-        "dimension": dimension,
-        "batch_size": batch_size,
-        "by_dimension": sweeps.measure(
-            "dimension",
-            settings["dimensions"],
-            labels,
-            lambda d: arguments(d, batch_size),
-            settings,
-            seed,
-        ),
-        "by_batch_size": sweeps.measure(
-            "batch size",
-            settings["batch_sizes"],
-            labels,
-            lambda m: arguments(dimension, m),
-            settings,
-            seed,
-        ),
+        "dimension": settings["dimension"],
+        "batch_size": settings["batch_size"],
+        "by_dimension": sweeps.measure(settings, "dimension", labels, seed),
+        "by_batch_size": sweeps.measure(settings, "batch_size", labels, seed),
     }
 
 
@@ -62,7 +40,7 @@ def draw(numbers: Json) -> Figure:
     return figure
 
 
-RECIPE = Recipe(
+RECIPE = PaperRecipe(
     "the SND by dimension and by batch size",
     {
         **sweeps.SND_SETTINGS,

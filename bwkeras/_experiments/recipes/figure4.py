@@ -6,21 +6,13 @@ from matplotlib.figure import Figure
 
 import bwref
 from bwkeras._experiments.recipes import sweeps
-from bwkeras._experiments.recipes.base import Claim, Json, Recipe
-from bwkeras._experiments.recipes.style import panels
+from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe
+from bwkeras._experiments.recipes.style import LEGEND_BESIDE, panels
 
 
 def measure(settings: Json, seed: int) -> Json:
     dimension, batch_size, sizes = (settings[k] for k in ("dimension", "batch_size", "group_sizes"))
     data = sweeps.gaussian(settings["examples"], dimension, seed)
-    sweep = sweeps.measure(
-        "group size",
-        sizes,
-        list(sweeps.METHODS),
-        lambda size: {"data": data, "batch_size": batch_size, "group_size": size},
-        settings,
-        seed,
-    )
     # Standard normal data is white already, so the spectra are of one batch, randomly mixed.
     batch = data[:batch_size].astype(np.float64) @ sweeps.gaussian(dimension, dimension, seed + 1)
     outputs = {
@@ -28,7 +20,7 @@ def measure(settings: Json, seed: int) -> Json:
     }
     outputs = {"BN": bwref.whiten(batch, "bn", epsilon=1e-5), **outputs}
     return {
-        "by_group_size": sweep,
+        "by_group_size": sweeps.measure(settings, "group_size", list(sweeps.METHODS), seed),
         "spectra": {label: bwref.spectrum(y).tolist() for label, y in outputs.items()},
     }
 
@@ -70,11 +62,11 @@ def draw(numbers: Json) -> Figure:
         style = {"color": "black", "linestyle": "--"} if label == "BN" else {"color": shade}
         right.semilogy(range(1, len(values) + 1), values, label=label, **style)
     right.set(title="Spectrum after ZCA, by group size", xlabel="Index", ylabel="Eigenvalue")
-    right.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    right.legend(**LEGEND_BESIDE)
     return figure
 
 
-RECIPE = Recipe(
+RECIPE = PaperRecipe(
     "the SND and the output's spectrum by group size",
     {
         **sweeps.SND_SETTINGS,

@@ -73,20 +73,19 @@ def _conditional_claims(numbers: Json) -> list[Claim]:
 
 
 def _draw_samples(numbers: Json) -> Figure:
-    """The first seed's."""
+    """Each run's grid of samples, from its first seed."""
     columns = min(3, len(numbers["runs"]))
     rows = len(numbers["runs"]) // columns
     figure = Figure(figsize=(10, 0.4 + 10.4 * rows / columns), dpi=100, layout="constrained")
-    for axes, (label, (run, *_)) in zip(
-        figure.subplots(rows, columns).flat, numbers["runs"].items(), strict=True
-    ):
+    grid = figure.subplots(rows, columns).flat
+    for axes, (label, (run, *_)) in zip(grid, numbers["runs"].items(), strict=True):
         axes.set_axis_off()
-        axes.set_title(
-            f"{label}: " + ("diverged" if run["diverged_in_epoch"] else f"FID {run['fid']:.1f}")
-        )
-        if not run["diverged_in_epoch"]:
-            with Image.open(Path(run["folder"], SAMPLES)) as image:
-                axes.imshow(image.convert("RGB"), interpolation="nearest")
+        if run["diverged_in_epoch"]:
+            axes.set_title(f"{label}: diverged")
+            continue
+        axes.set_title(f"{label}: FID {run['fid']:.1f}")
+        with Image.open(Path(run["folder"], SAMPLES)) as image:
+            axes.imshow(image.convert("RGB"), interpolation="nearest")
     figure.suptitle(numbers["note"])
     return figure
 

@@ -8,7 +8,13 @@ from matplotlib.ticker import LogLocator
 
 from bwkeras._experiments.recipes import scales, trained
 from bwkeras._experiments.recipes.base import Claim, Json, Table
-from bwkeras._experiments.recipes.style import COLORS, panels
+from bwkeras._experiments.recipes.style import (
+    COLORS,
+    LEGEND_BESIDE,
+    draw_curves,
+    draw_points,
+    panels,
+)
 from bwkeras._experiments.training.norms import title
 
 _FULL = ["BN", "PCA", "ZCA", "CD"]
@@ -18,7 +24,7 @@ _DIVERSITIES = {"deviation": "δ", "normalized": "normalized δ"}
 
 def _methods(settings: Json) -> trained.Plan:
     names = [*_FULL, *(f"{method}-{settings['group_size']}" for method in _FULL[1:])]
-    return {name: {"model": "mlp", "norm": name.lower(), "diversity": False} for name in names}
+    return {name: {"model": "mlp", "norm": name.lower()} for name in names}
 
 
 def _method_claims(numbers: Json) -> list[Claim]:
@@ -32,13 +38,11 @@ def _method_claims(numbers: Json) -> list[Claim]:
 
 
 def _draw_methods(numbers: Json) -> Figure:
-    figure, (full, grouped) = panels(2, sharey=True)
-    trained.draw_curves(full, numbers, _FULL, "train_error", "Full whitening")
-    trained.draw_curves(
-        grouped, numbers, ["BN", *list(numbers["runs"])[4:]], "train_error", "In groups"
-    )
-    for axes in (full, grouped):
-        axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    runs, (figure, row) = numbers["runs"], panels(2, sharey=True)
+    shown = {"Full whitening": _FULL, "In groups": ["BN", *(x for x in runs if x not in _FULL)]}
+    for axes, (name, labels) in zip(row, shown.items(), strict=True):
+        draw_curves(axes, runs, labels, "train_error", name)
+        axes.legend(**LEGEND_BESIDE)
     return figure
 
 
@@ -57,6 +61,7 @@ def _sizes(settings: Json) -> trained.Plan:
 
 
 def _grid(numbers: Json, norm: str) -> dict[tuple[int, int], trained.Values]:
+    """By how much Σ tests better than G under `norm`, for each width and batch size."""
     return {
         (used["width"], used["batch_size"]): trained.gains(numbers, label)
         for label, results in numbers["runs"].items()
@@ -99,12 +104,13 @@ def _draw_sizes(numbers: Json) -> Figure:
         widths, sizes = (sorted(set(each)) for each in zip(*grid, strict=True))
         series = {f"batch {size}": [grid[width, size] for width in widths] for size in sizes}
         names = {"title": title(norm), "xlabel": "Width", "ylabel": "Test accuracy, Σ − G (points)"}
-        trained.draw_points(axes, list(map(str, widths)), series, **names)
+        draw_points(axes, list(map(str, widths)), series, **names)
         axes.axhline(0, color="black", linewidth=0.8)
     return figure
 
 
 def _hardest(settings: Json) -> trained.Plan:
+    """One run of Figure 5: ZCA in the widest layers, with the smallest batches."""
     corner = {"widths": [max(settings["widths"])], "batch_sizes": [min(settings["batch_sizes"])]}
     return dict([next(iter(_sizes(corner).items()))])
 

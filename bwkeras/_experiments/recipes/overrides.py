@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bwkeras._experiments.catalog import FEATURE_NOTES
+from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.recipes.base import Json
 from bwkeras._experiments.training.devices import POLICIES
 
 Rule = tuple[str, Callable[[Any], bool]]
+"""What a setting must be, in words and as a test."""
 
 
 def _integer(least: int) -> Rule:
@@ -36,7 +38,7 @@ def _is_adam(value: Any) -> bool:
 
 
 _TEXT: Rule = ("text", lambda value: isinstance(value, str))
-# Any other setting counts something.
+# Any other setting must be a positive integer.
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("data", "runs"), _TEXT),
     **dict.fromkeys(("learning_rate", "weight_decay", "drop_factor"), _number()),
@@ -59,7 +61,7 @@ _RULES: dict[str, Rule] = {
 def check(name: str, value: Any) -> None:
     allowed, accepts = _RULES.get(name, _integer(1))
     if not accepts(value):
-        raise ValueError(f"{name} must be {allowed}, received {json.dumps(value)}")
+        raise UserError(f"{name} must be {allowed}, received {json.dumps(value)}")
 
 
 def shortened(settings: Json, steps: int) -> Json:

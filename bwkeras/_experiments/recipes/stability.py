@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from bwkeras._experiments.recipes import scales, trained
 from bwkeras._experiments.recipes.base import Claim, Json, Table
-from bwkeras._experiments.recipes.style import panels
+from bwkeras._experiments.recipes.style import draw_points, panels
 from bwkeras._experiments.training.norms import title
 
 _RECOVERIES = {"S": "scale_shift", "C": "coloring"}
@@ -42,60 +42,37 @@ def _plan(settings: Json) -> trained.Plan:
     return plan
 
 
-def _variants(numbers: Json) -> dict[str, list[str]]:
-    """The labels of each norm and recovery."""
-    variants: dict[str, list[str]] = {}
-    for label in numbers["runs"]:
-        variants.setdefault(label.partition(",")[0], []).append(label)
-    return variants
+def _variant(label: str) -> str:
+    """A run's norm and recovery, such as `CD-C`."""
+    return label.partition(",")[0]
 
 
 def _fids(numbers: Json, field: str = "fid") -> Json:
     """For each variant that has `field`, an array of shape (settings, seeds)."""
     return {
         name: np.array([trained.values(numbers, label, field) for label in labels])
-        for name, labels in _variants(numbers).items()
+        for name, labels in trained.grouped(numbers, _variant).items()
         if field == "fid" or not name.startswith("BN")
     }
 
 
-def _lower(statement: str, what: str, seeds: Json, pairs: list[tuple[str, str]]) -> Claim:
-    """Whether in every pair the first has the lower value."""
-    holds = trained.every(trained.exceeds(-seeds[low], -seeds[high]) for low, high in pairs)
-    names = dict.fromkeys(name for pair in pairs for name in pair)
-    evidence = ", ".join(f"{name} {trained.shown(seeds[name])}" for name in names)
-    return Claim(statement, holds, f"{what}: {evidence}")
-
-
 def _stability_claims(numbers: Json) -> list[Claim]:
-    fids = _fids(numbers)
+    fids, labels = _fids(numbers), trained.grouped(numbers, _variant)
     spread = {name: each.std(axis=0) for name, each in fids.items()}
     median = {name: np.median(each, axis=0) for name, each in fids.items()}
     whitened = [name for name in fids if not name.startswith(("BN", "ZCA-S", "ZCA-C"))]
     methods = [name[:-2] for name in whitened if name.endswith("-C")]
-    what, variants = "FID's deviation over the settings", _variants(numbers)
+    steadier = {
+        "CD-C is the least stable whitening": [(x, "CD-C") for x in whitened if x != "CD-C"],
+        "Coloring is less stable than scale and shift": [(f"{m}-S", f"{m}-C") for m in methods],
+    }
+    in_groups = [(f"ZCA-g-{letter}", f"CD-g-{letter}") for letter in _RECOVERIES]
+    full_zca = labels["ZCA-S"] + labels["ZCA-C"]
+    what = "FID's deviation over the settings"
     return [
-        _lower(
-            "CD-C is the least stable whitening",
-            what,
-            spread,
-            [(name, "CD-C") for name in whitened if name != "CD-C"],
-        ),
-        _lower(
-            "Coloring is less stable than scale and shift",
-            what,
-            spread,
-            [(f"{m}-S", f"{m}-C") for m in methods],
-        ),
-        _lower(
-            "In groups, ZCA beats CD",
-            "median FID",
-            median,
-            [(f"ZCA-g-{r}", f"CD-g-{r}") for r in _RECOVERIES],
-        ),
-        trained.unstable(
-            "Full ZCA is numerically unstable", numbers, variants["ZCA-S"] + variants["ZCA-C"]
-        ),
+        *(trained.ordered(claim, what, spread, pairs, -1) for claim, pairs in steadier.items()),
+        trained.ordered("In groups, ZCA beats CD", "median FID", median, in_groups, -1),
+        trained.unstable("Full ZCA is numerically unstable", numbers, full_zca),
     ]
 
 
@@ -103,33 +80,30 @@ def _draw(numbers: Json, series: dict[str, Json]) -> Figure:
     figure, (axes,) = panels(1)
     names = list(series[next(reversed(series))])
     columns = {key: [each[name].ravel().tolist() for name in names] for key, each in series.items()}
-    trained.draw_points(axes, names, columns, ylabel="FID", yscale="log", title=numbers["note"])
-    for minor in (False, True):
-        (axes.yaxis.set_minor_formatter if minor else axes.yaxis.set_major_formatter)("{x:g}")
+    draw_points(axes, names, columns, ylabel="FID", yscale="log", title=numbers["note"])
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}")
     return figure
 
 
 def _estimate_claims(numbers: Json) -> list[Claim]:
     by_g, by_sigma = _fids(numbers, "fid_by_g"), _fids(numbers)
-    labels = [label for name in by_g for label in _variants(numbers)[name]]
+    labels = [label for label in numbers["runs"] if _variant(label) in by_g]
     spread = {
         key: np.mean([fids[name].std(axis=0) for name in by_g], axis=0)
         for key, fids in (("Σ", by_sigma), ("G", by_g))
     }
     return [
         trained.covariance_wins("Σ consistently gives a better FID than G", numbers, labels, "fid"),
-        _lower("Σ is more stable than G", "FID's mean deviation", spread, [("Σ", "G")]),
+        trained.ordered(
+            "Σ is more stable than G", "FID's mean deviation", spread, [("Σ", "G")], -1
+        ),
     ]
 
 
 def _best(numbers: Json) -> Json:
     """Each variant under its best settings."""
-    best = {}
-    for (name, labels), fids in zip(
-        _variants(numbers).items(), _fids(numbers).values(), strict=True
-    ):
-        best[name] = numbers["runs"][labels[np.nan_to_num(fids.mean(axis=1), nan=np.inf).argmin()]]
-    return {**numbers, "runs": best}
+    return trained.best_of(numbers, _variant, "fid")
 
 
 def _best_claims(numbers: Json) -> list[Claim]:
@@ -147,16 +121,15 @@ def _best_table(numbers: Json) -> Table:
 def _draw_best(numbers: Json) -> Figure:
     best, (figure, row) = _best(numbers), panels(2)
     methods = [name[:-2] for name in best["runs"] if name.endswith("-C")]
-    for axes, field, name in zip(
-        row, ("fid", "inception_score"), ("Best FID", "Its Inception Score"), strict=True
-    ):
+    names = {"fid": "Best FID", "inception_score": "Its Inception Score"}
+    for axes, (field, name) in zip(row, names.items(), strict=True):
         series = {
             recovery.replace("_", " and "): [
                 trained.values(best, f"{m}-{letter}", field) for m in methods
             ]
             for letter, recovery in _RECOVERIES.items()
         }
-        trained.draw_points(axes, methods, series, ylabel=name)
+        draw_points(axes, methods, series, ylabel=name)
     figure.suptitle(numbers["note"])
     return figure
 

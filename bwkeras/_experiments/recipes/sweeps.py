@@ -3,8 +3,7 @@
 The paper does not give its Gaussian's covariance, so the data is standard normal.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +12,7 @@ from tqdm import tqdm
 
 import bwref
 from bwkeras._experiments.recipes.base import Claim, Json
-from bwkeras._experiments.recipes.style import COLORS, MARKERS
+from bwkeras._experiments.recipes.style import COLORS, LEGEND_BESIDE, MARKERS
 
 METHODS = {"BN": "bn", "PCA": "pca", "ZCA": "zca", "CD": "cholesky", "ItN5": "itn"}
 SND_SETTINGS = {"examples": 60_000, "num_batches": 200, "num_samples": 20}
@@ -26,28 +25,23 @@ def gaussian(examples: int, dimension: int, seed: int) -> NDArray[np.float32]:
     return np.random.default_rng(seed).standard_normal((examples, dimension), np.float32)
 
 
-def measure(
-    name: str,
-    values: Sequence[int],
-    labels: Sequence[str],
-    arguments: Callable[[int], dict[str, Any]],
-    settings: Json,
-    seed: int,
-) -> Json:
-    """Run `bwref.snd_details` with `arguments(value)`. The methods share probes and batches."""
+def measure(settings: Json, varied: str, labels: Sequence[str], seed: int) -> Json:
+    """The SND as the setting `varied`, such as `dimension`, takes each value of `dimensions`.
+
+    The methods share their probes and batches.
+    """
+    name, values = varied.replace("_", " "), settings[f"{varied}s"]
     fields = ("snd", "standard_error", "scale")
-    sweep: Json = {"by": name, "values": list(values)}
-    sweep.update({field: {label: [] for label in labels} for field in fields})
-    sizes = {key: settings[key] for key in ("num_batches", "num_samples")}
-    total = len(values) * len(labels)
-    with tqdm(total=total, desc=f"SND by {name}", unit="run", disable=None) as progress:
-        for value in values:
-            given = arguments(value)
-            for label in labels:
-                details = bwref.snd_details(method=METHODS[label], rng=seed, **given, **sizes)
-                for field in fields:
-                    sweep[field][label].append(getattr(details, field))
-                progress.update()
+    sweep: Json = {"by": name, "values": values}
+    sweep |= {field: {label: [] for label in labels} for field in fields}
+    for value in tqdm(values, desc=f"SND by {name}", disable=None):
+        point = {"group_size": None, **settings, varied: value}
+        data = gaussian(point["examples"], point["dimension"], seed)
+        sizes = {x: point[x] for x in ("batch_size", "group_size", "num_batches", "num_samples")}
+        for label in labels:
+            details = bwref.snd_details(data, METHODS[label], rng=seed, **sizes)
+            for field in fields:
+                sweep[field][label].append(getattr(details, field))
     return sweep
 
 
@@ -80,4 +74,4 @@ def draw(axes: Axes, sweep: Json, title: str) -> None:
     axes.set_xticks(sweep["values"], map(str, sweep["values"]))
     axes.set_xticks([], minor=True)
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(**LEGEND_BESIDE)

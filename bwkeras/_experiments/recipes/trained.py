@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle
-from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bwkeras._experiments.catalog import FEATURE_NOTES
 from bwkeras._experiments.datasets import feeds
 from bwkeras._experiments.errors import UserError
-from bwkeras._experiments.recipes.base import Claim, Json, Recipe, Table
-from bwkeras._experiments.recipes.style import COLORS, MARKERS
+from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe, Table
 from bwkeras._experiments.training import devices, runs
 
 Plan = dict[str, Json]
@@ -21,8 +17,6 @@ Plan = dict[str, Json]
 
 Values = Sequence[float]
 """One number for each seed; NaN where the run diverged."""
-
-_LOWER_IS_BETTER = ("train_error", "fid", "fid_by_g")
 
 
 def recipe(
@@ -32,7 +26,7 @@ def recipe(
     claims: Callable[[Json], list[Claim]],
     draw: Callable[[Json], Figure],
     table: Callable[[Json], Table] | None = None,
-) -> Recipe:
+) -> PaperRecipe:
     """A recipe that trains every run of `plan(settings)` with each seed."""
 
     def measure(settings: Json, first_seed: int) -> Json:
@@ -51,10 +45,10 @@ def recipe(
                 )
         return {"note": FEATURE_NOTES.get(settings.get("features", "")), "runs": results}
 
-    return Recipe(summary, scales[0], measure, claims, draw, table, scales[1])
+    return PaperRecipe(summary, scales[0], measure, claims, draw, table, scales[1])
 
 
-def _check(run: Json, feed: feeds.Feed) -> None:
+def _check(run: Json, feed: feeds.BatchSource) -> None:
     if (needed := run["batch_size"] * run.get("n_dis", 1)) > feed.size:
         raise UserError(
             f"a step takes {needed} samples, but there are only {feed.size} for training: "
@@ -79,9 +73,13 @@ def values(numbers: Json, label: str, field: str) -> Values:
 
 def gains(numbers: Json, label: str, field: str = "test_accuracy") -> Values:
     """By how much the estimate Σ is better than G, on the same weights."""
-    sign = -1 if field in _LOWER_IS_BETTER else 1
     both = (values(numbers, label, name) for name in (field, f"{field}_by_g"))
-    return [sign * (covariance - whitening) for covariance, whitening in zip(*both, strict=True)]
+    return [_sign(field) * (by_sigma - by_g) for by_sigma, by_g in zip(*both, strict=True)]
+
+
+def _sign(field: str) -> int:
+    """1 if a higher value is better, and −1 if a lower one is."""
+    return -1 if field in ("train_error", "fid") else 1
 
 
 def shown(seeds: Values) -> str:
@@ -118,17 +116,43 @@ def every(verdicts: Iterable[bool | None]) -> bool | None:
 
 def better(statement: str, numbers: Json, field: str, pairs: Iterable[tuple[str, str]]) -> Claim:
     """Whether the first run of every pair has the better `field`."""
-    pairs, sign = list(pairs), -1 if field in _LOWER_IS_BETTER else 1
-    seeds = {label: values(numbers, label, field) for pair in pairs for label in pair}
-    signed = {label: [sign * value for value in each] for label, each in seeds.items()}
-    evidence = ", ".join(f"{label} {shown(each)}" for label, each in seeds.items())
+    seeds = {label: values(numbers, label, field) for label in numbers["runs"]}
+    return ordered(statement, field.replace("_", " "), seeds, list(pairs), _sign(field))
+
+
+def ordered(
+    statement: str, what: str, seeds: Json, pairs: list[tuple[str, str]], sign: int
+) -> Claim:
+    """Whether the first name of every pair has the higher `seeds`, or with `sign` −1 the lower."""
+    signed = {name: [sign * value for value in seeds[name]] for pair in pairs for name in pair}
     holds = every(exceeds(signed[first], signed[second]) for first, second in pairs)
-    return Claim(statement, holds, f"{field.replace('_', ' ')}: {evidence}")
+    evidence = ", ".join(f"{name} {shown(seeds[name])}" for name in signed)
+    return Claim(statement, holds, f"{what}: {evidence}")
+
+
+def grouped(numbers: Json, name_of: Callable[[str], str]) -> dict[str, list[str]]:
+    """The labels of the runs, by the name that `name_of` gives each."""
+    groups: dict[str, list[str]] = {}
+    for label in numbers["runs"]:
+        groups.setdefault(name_of(label), []).append(label)
+    return groups
+
+
+def best_of(numbers: Json, name_of: Callable[[str], str], field: str) -> Json:
+    """The numbers with only the best run of each name, by the mean of `field`."""
+
+    def merit(label: str) -> float:
+        mean = float(np.mean(values(numbers, label, field)))
+        return -math.inf if math.isnan(mean) else _sign(field) * mean
+
+    best = {name: max(labels, key=merit) for name, labels in grouped(numbers, name_of).items()}
+    return {**numbers, "runs": {name: numbers["runs"][label] for name, label in best.items()}}
 
 
 def covariance_wins(
     statement: str, numbers: Json, labels: Sequence[str], field: str = "test_accuracy"
 ) -> Claim:
+    """Whether every run of `labels` does better by the estimate Σ than by G."""
     verdicts = [exceeds(gains(numbers, label, field), [0.0]) for label in labels]
     counts = [verdicts.count(verdict) for verdict in (True, None, False)]
     return Claim(statement, every(verdicts), "Σ wins {}, ties {} and loses {}".format(*counts))
@@ -157,40 +181,3 @@ def score_table(numbers: Json, papers: dict[str, tuple[float, float]]) -> Table:
             [label, *ours, "{:.2f}, {:.2f}".format(*papers[label]) if label in papers else ""]
         )
     return rows if papers else [row[:-1] for row in rows]
-
-
-def draw_curves(axes: Axes, numbers: Json, labels: Iterable[str], field: str, title: str) -> None:
-    """The mean by epoch, in a band from the least seed to the largest."""
-    styles = dict(zip(numbers["runs"], zip(cycle(COLORS), cycle(MARKERS)), strict=False))
-    for label in labels:
-        results, (color, marker) = numbers["runs"][label], styles[label]
-        count = min(len(run["epochs"]) for run in results)
-        curves = np.array([[100 * e[field] for e in run["epochs"][:count]] for run in results])
-        name = label + (" (diverged)" if any(run["diverged_in_epoch"] for run in results) else "")
-        look: Json = {
-            "color": color,
-            "marker": marker,
-            "markersize": 4,
-            "markevery": 1 + count // 16,
-        }
-        axes.plot(range(1, count + 1), curves.mean(0), label=name, **look)
-        axes.fill_between(
-            range(1, count + 1), curves.min(0), curves.max(0), color=color, alpha=0.15, lw=0
-        )
-    axes.set(title=title, xlabel="Epoch", ylabel=f"{field.replace('_', ' ').capitalize()} (%)")
-    axes.locator_params("x", integer=True, min_n_ticks=1)
-
-
-def draw_points(
-    axes: Axes, labels: Sequence[str], series: dict[str, list[Values]], **names: Any
-) -> None:
-    """A column for each label, with a point for each value of each series."""
-    for index, (name, columns) in enumerate(series.items()):
-        shift = 0.5 * (index - (len(series) - 1) / 2) / len(series)
-        places = [place + shift for place, column in enumerate(columns) for _ in column]
-        look: Json = {"color": COLORS[index + 1], "marker": MARKERS[index], "alpha": 0.75}
-        axes.plot(places, np.concatenate(columns), linestyle="none", label=name, **look)
-    axes.set_xticks(range(len(labels)), labels, rotation=45 * (len(labels) > 6))
-    axes.set(xlim=(-0.6, len(labels) - 0.4), **names)
-    if len(series) > 1:
-        axes.legend()  # Without its frame, the markers would pass for results.

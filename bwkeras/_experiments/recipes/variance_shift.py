@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import bwref
-from bwkeras._experiments.recipes.base import Claim, Json, Recipe
+from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe
 from bwkeras._experiments.recipes.style import COLORS, panels
 
 _AGREEMENT = 0.03
@@ -109,7 +109,7 @@ def draw(numbers: Json) -> Figure:
     return figure
 
 
-RECIPE = Recipe(
+RECIPE = PaperRecipe(
     "the variance shift of dropout and Uout before a norm, by formula and by simulation",
     {
         "samples": 500_000,

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 
 POLICIES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
-_NAME = keras.backend.backend()
-_native = importlib.import_module(_NAME)
+_BACKEND = keras.backend.backend()
+_framework = importlib.import_module(_BACKEND)
 
 
 def accelerators() -> list[Any]:
-    if _NAME == "tensorflow":
-        return list(_native.config.list_logical_devices("GPU"))
-    if _NAME == "jax":
-        return [device for device in _native.devices() if device.platform != "cpu"]
+    if _BACKEND == "tensorflow":
+        return list(_framework.config.list_logical_devices("GPU"))
+    if _BACKEND == "jax":
+        return [device for device in _framework.devices() if device.platform != "cpu"]
     # PyTorch needs a process for each GPU, so it trains on one.
-    return ["cuda"] if _native.cuda.is_available() else []
+    return ["cuda"] if _framework.cuda.is_available() else []
 
 
 def resolve(policy: str) -> str:
@@ -34,12 +34,13 @@ def resolve(policy: str) -> str:
 
 @cache
 def strategy(*devices: Any) -> Any:
-    """A second strategy in one process would number its exchanges as the first did, and fail."""
-    return _native.distribute.MirroredStrategy(list(devices))
+    """One for the process: a second would reuse the keys of the first's collectives, and fail."""
+    return _framework.distribute.MirroredStrategy(list(devices))
 
 
 def predict(model: keras.Model, x: NDArray[Any]) -> NDArray[Any]:
-    """JAX needs an equal share for each device, and TensorFlow returns a copy from each."""
+    """The model's output for one batch, whatever the number of devices."""
+    # JAX needs an equal share for each device, and TensorFlow returns a copy from each.
     count = len(accelerators()) or 1
     filled = np.resize(x, (len(x) + -len(x) % count, *x.shape[1:]))
     return np.asarray(model.predict_on_batch(filled))[: len(x)]
@@ -52,7 +53,7 @@ def scope(policy: str) -> Iterator[bool]:
     with ExitStack() as stack:
         stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
         keras.config.set_dtype_policy(policy)
-        mirrored = len(found) > 1 and _NAME == "tensorflow"
+        mirrored = len(found) > 1 and _BACKEND == "tensorflow"
         if mirrored:
             stack.enter_context(strategy(*found).scope())
         elif len(found) > 1:

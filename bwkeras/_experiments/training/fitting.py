@@ -6,7 +6,8 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,12 @@ import numpy as np
 from tqdm import tqdm
 
 from bwkeras._experiments import files
+from bwkeras._experiments.datasets.feeds import Batch, Epoch
+from bwkeras._experiments.errors import UserError
 
 Measures = dict[str, float]
+
+_WEIGHTS, _HISTORY = "latest.weights.h5", "course.json"
 
 
 class Diverged(Exception):
@@ -30,7 +35,7 @@ def check_divergence(*values: Any) -> None:
 
 
 @dataclass
-class Course:
+class History:
     """The finished epochs, and the epoch in which a value stopped being finite, if one did."""
 
     epochs: list[Measures] = field(default_factory=list)
@@ -40,129 +45,108 @@ class Course:
 
 def fit(
     model: keras.Model,
-    feed: Callable[[range], Any],
-    *,
+    batches: Callable[[int], Epoch],
     epochs: int,
-    steps: int,
     measure: Callable[[Measures], Measures],
     label: str,
     backups: Path | None = None,
-) -> Course:
+) -> History:
     """Train a compiled model until the last epoch or the first non-finite value.
 
     Args:
-        feed: Given epoch numbers, counted from 1, returns `steps` batches for each, in order.
+        batches: Returns the batches of an epoch, given its number from 1.
         measure: Turns an epoch's logs into what is recorded of it. It may raise `Diverged`.
         backups: A folder to resume from, and to save to after each epoch.
     """
-    course, latest = _resume(backups)
-    done = len(course.epochs)
-    restore = [_Restore(str(latest), delete_checkpoint=False)] if latest else []
+    history = _resume(model, backups) if backups else History()
+    start, done, steps = time.perf_counter() - history.seconds, len(history.epochs), len(batches(1))
     bar = tqdm(
         total=epochs * steps,
         initial=done * steps,
         desc=label,
         unit="step",
         mininterval=0.5,
+        # A file would keep every redrawing of the bar, so it gets a line an epoch instead.
         disable=not (sys.stdout.isatty() and sys.stderr.isatty()),
     )
-
-    def show(epoch: int, outcome: str) -> None:
-        """Beside the bar. A file would keep every redrawing of that, so it gets a line instead."""
-        if bar.disable:
-            print(f"Epoch {epoch} of {epochs}, {label.strip()}: {outcome}", flush=True)
-        else:
+    with bar:
+        for epoch in range(done + 1, epochs + 1):
+            try:
+                measures = measure(_fit_epoch(model, batches(epoch), bar))
+                history.epochs.append({"epoch": epoch, **measures})
+                accuracy = measures.get("test_accuracy")
+                outcome = "done" if accuracy is None else f"test {accuracy:.1%}"
+            except Diverged:
+                history.diverged_in_epoch, outcome = epoch, "diverged"
+            history.seconds = time.perf_counter() - start
             bar.set_postfix_str(outcome, refresh=False)
+            if bar.disable:
+                print(f"Epoch {epoch} of {epochs}, {label.strip()}: {outcome}", flush=True)
+            if history.diverged_in_epoch:
+                break
+            if backups:
+                _back_up(model, history, backups)
+    return history
 
-    with bar, warnings.catch_warnings():
+
+def _fit_epoch(model: keras.Model, batches: Epoch, bar: tqdm) -> Measures:
+    """Train on `batches` and return Keras's logs, or raise `Diverged`."""
+    prepare = _as_tf_dataset if keras.backend.backend() == "tensorflow" else nullcontext
+    progress = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: bar.update())
+    with prepare(batches) as data, warnings.catch_warnings():
         # The commands ask for this on purpose, or say it once; each layer would cut into the bar.
         warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
-        journal = _Journal(course, measure, bar, show, backups)
-        try:
-            model.fit(
-                # Killed after its last backup, a run still needs `fit` to restore the weights.
-                _untuned(feed(range(min(done + 1, epochs), epochs + 1))),
-                epochs=epochs,
-                steps_per_epoch=steps,
-                shuffle=False,
-                callbacks=[*restore, journal],
-                verbose=0,
-            )
-        except Diverged:
-            course.diverged_in_epoch = len(course.epochs) + 1
-            show(course.diverged_in_epoch, "diverged")
-        journal.clock()
-    return course
+        result = model.fit(
+            data, steps_per_epoch=len(batches), shuffle=False, callbacks=[progress], verbose=0
+        )
+    logs = {name: value for name, [value] in result.history.items()}
+    # An overflowed variance normalizes everything to zero, which leaves the loss finite.
+    check_divergence(*logs.values(), *model.get_weights())
+    return logs
 
 
-def _untuned(batches: Any) -> Any:
-    """On TensorFlow, a `PyDataset` without the autotuning that Keras would add.
+@contextmanager
+def _as_tf_dataset(batches: Epoch) -> Iterator[Any]:
+    """The batches without the autotuning that Keras would add.
 
     On one core, the tuner's thread cannot be woken, and `fit` waits up to a minute for it to end.
     """
-    if keras.backend.backend() != "tensorflow" or not isinstance(batches, keras.utils.PyDataset):
-        return batches
     tf = importlib.import_module("tensorflow")
+    unreadable: list[UserError] = []
+
+    def generate() -> Iterator[Batch]:
+        try:
+            yield from (batches[step] for step in range(len(batches)))
+        except UserError as error:
+            unreadable.append(error)
+            raise
+
     signature = tuple(tf.TensorSpec((None, *part.shape[1:]), part.dtype) for part in batches[0])
     options = tf.data.Options()
     options.autotune.enabled = False
-    dataset = tf.data.Dataset.from_generator(
-        lambda: (batches[index] for index in range(len(batches))), output_signature=signature
-    )
-    return dataset.prefetch(2).with_options(options)
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    try:
+        yield dataset.prefetch(2).with_options(options)
+    except tf.errors.OpError as error:  # It wraps whatever the generator raises.
+        if unreadable:
+            raise unreadable[0] from error
+        raise
 
 
-def _resume(backups: Path | None) -> tuple[Course, Path | None]:
-    latest = max(backups.glob("epoch-*"), default=None) if backups else None
+def _resume(model: keras.Model, backups: Path) -> History:
+    latest = max(backups.glob("epoch-*"), default=None)
     if latest is None:
-        return Course(), None
-    return Course(**json.loads((latest / "course.json").read_bytes())), latest
+        return History()
+    model.load_weights(latest / _WEIGHTS)
+    return History(**json.loads((latest / _HISTORY).read_bytes()))
 
 
-class _Restore(keras.callbacks.BackupAndRestore):
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """`_Journal` saves instead."""
-
-
-class _Journal(keras.callbacks.Callback):
-    def __init__(
-        self,
-        course: Course,
-        measure: Callable[[Measures], Measures],
-        bar: tqdm,
-        show: Callable[[int, str], None],
-        backups: Path | None,
-    ) -> None:
-        super().__init__()
-        self._course, self._measure, self._bar, self._backups = course, measure, bar, backups
-        self._show = show
-        self._start = time.perf_counter() - course.seconds
-
-    def clock(self) -> None:
-        self._course.seconds = time.perf_counter() - self._start
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._bar.update()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # An overflowed variance normalizes everything to zero, which leaves the loss finite.
-        check_divergence(*logs.values(), *self.model.get_weights())
-        measures = self._measure(logs)
-        self._course.epochs.append({"epoch": epoch + 1, **measures})
-        accuracy = measures.get("test_accuracy")
-        self._show(epoch + 1, "done" if accuracy is None else f"test {accuracy:.1%}")
-        self.clock()
-        if self._backups:
-            self._back_up(self._backups, epoch)
-
-    def _back_up(self, backups: Path, epoch: int) -> None:
-        # Keras writes its two files in place, so a kill could leave them torn or out of step.
-        # Here they and the measures appear together, in a new folder.
-        earlier = list(backups.glob("epoch-*"))
-        with files.replacing(backups / f"epoch-{epoch + 1:06}") as draft:
-            saver = keras.callbacks.BackupAndRestore(str(draft))
-            saver.set_model(self.model)
-            saver.on_epoch_end(epoch)
-            files.write_json(draft / "course.json", vars(self._course))
-        for folder in earlier:
-            shutil.rmtree(folder)
+def _back_up(model: keras.Model, history: History, backups: Path) -> None:
+    # The two files appear together, in a new folder, so a kill cannot leave them out of step.
+    earlier = list(backups.glob("epoch-*"))
+    with files.replacing(backups / f"epoch-{len(history.epochs):06}") as draft:
+        draft.mkdir()
+        model.save_weights(draft / _WEIGHTS)
+        files.write_json(draft / _HISTORY, vars(history))
+    for folder in earlier:
+        shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-"""The classifiers by name. As in the paper, the MLP's norms have no scale and shift."""
+"""The classifiers by name."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ class Network:
         whitening: Callable[..., keras.Layer] | None = None,
         synchronized: bool = False,
     ) -> keras.Model:
-        """The MLP's norms have no recovery, as in the paper. `whitening` replaces their class."""
+        """As in the paper, the MLP's norms have no scale and shift.
+
+        `whitening` is a class to use in place of `BatchWhitening`.
+        """
         options: dict[str, Any] = {"synchronized": synchronized, "whitening": whitening}
         common: dict[str, Any] = {"width": self.width, "preprocessing": scaling, "seed": seed}
         if self.model == "mlp":

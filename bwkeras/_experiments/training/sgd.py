@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,18 @@ PAPER_BATCH_SIZE = 1024
 _SMALLEST_DEFAULT_BATCH_SIZE = 32
 # The moving statistics average about 1 / (1 − momentum) = 10 steps.
 _FEWEST_DEFAULT_STEPS = 10
-_FINAL_COSINE_RATE = 1e-4  # of the first
+_FINAL_COSINE_RATE = 1e-4  # as a share of the first rate
 
 
 @dataclass(frozen=True)
 class Regimen:
-    """What all the norms of one comparison share.
+    """The settings of SGD, which all the norms of one comparison share.
 
     Attributes:
         schedule: `step` multiplies the rate by `drop_factor` at each of `drops`, which are shares
             of the training. `cosine` lowers it smoothly.
-        weight_decay: Of every trainable weight, through the gradient and so the momentum.
-        steps: The most batches for an epoch, and for a test.
+        weight_decay: Applies to every trainable weight, as a term of its gradient.
+        steps: The most batches that an epoch takes, and that a test does.
     """
 
     epochs: int
@@ -68,11 +69,11 @@ def default_epochs(steps_per_epoch: int) -> int:
 
 def train(
     model: keras.Model,
-    feed: feeds.Feed,
+    feed: feeds.BatchSource,
     settings: Regimen,
     label: str,
     backups: Path | None = None,
-) -> fitting.Course:
+) -> fitting.History:
     """Train a model that returns logits. One that tracks both estimates is tested by each."""
     steps = min(feed.size // settings.batch_size, settings.steps or feed.size)
     if settings.weight_decay:
@@ -96,18 +97,15 @@ def train(
                 measures["test_accuracy_by_g"] = _accuracy(model, feed, settings)
         return measures
 
-    with feed.reading():
-        return fitting.fit(
-            model,
-            lambda epochs: feed.train(
-                epochs, steps, settings.batch_size, settings.seed, settings.augment
-            ),
-            epochs=settings.epochs,
-            steps=steps,
-            measure=measure,
-            label=label,
-            backups=backups,
-        )
+    batches = partial(
+        feeds.Epoch,
+        feed,
+        steps=steps,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        augment=settings.augment,
+    )
+    return fitting.fit(model, batches, settings.epochs, measure, label, backups)
 
 
 def rate(settings: Regimen, total_steps: int) -> Any:
@@ -122,10 +120,11 @@ def rate(settings: Regimen, total_steps: int) -> Any:
     return schedules.PiecewiseConstantDecay(last_steps, rates)
 
 
-def _accuracy(model: keras.Model, feed: feeds.Feed, settings: Regimen) -> float:
+def _accuracy(model: keras.Model, feed: feeds.BatchSource, settings: Regimen) -> float:
     right = []
     # Each call solves for the whitening matrices, so tiny batches would be slow.
-    for x, y in itertools.islice(feed.test(max(settings.batch_size, 250)), settings.steps):
+    batches = feed.test_batches(max(settings.batch_size, 250))
+    for x, y in itertools.islice(batches, settings.steps):
         logits = devices.predict(model, x)
         fitting.check_divergence(logits)
         right.append(logits.argmax(axis=1) == y)

@@ -127,7 +127,7 @@ class TestIdx:
 
     def test_missing_file(self, tmp_path):
         write_idx(tmp_path)[3].unlink()
-        refused(tmp_path, "test labels is missing, such as t10k-labels-idx1-ubyte")
+        refused(tmp_path, "test labels is missing, such as test-labels-idx1-ubyte")
 
     def test_two_sets(self, tmp_path):
         write_idx(tmp_path, "digits-{part}-{content}")
@@ -137,14 +137,14 @@ class TestIdx:
     @pytest.mark.parametrize(
         ("suffix", "damage", "message"),
         [
-            ("", lambda data: b"", "truncated: found 0 of 4 bytes"),
-            ("", lambda data: data[:9], "truncated: found 5 of 12 bytes of header"),
-            ("", lambda data: data[:-1], "truncated: found 419 of 420 bytes of data"),
-            ("", lambda data: data + b"\0", "more data than its header"),
+            ("", lambda data: b"", "truncated.*4 bytes"),
+            ("", lambda data: data[:9], "truncated.*12 bytes"),
+            ("", lambda data: data[:-1], r"truncated.*size 419 into shape \(21,4,5\)"),
+            ("", lambda data: data + b"\0", r"damaged.*size 421 into shape \(21,4,5\)"),
             ("", lambda data: b"<html>Not found</html>", "not an IDX file"),
             ("", gzip.compress, "must end in .gz"),
             ("", lambda data: data[:4] + struct.pack(">3I", 2**31, 28, 28), "limit is 4 GiB"),
-            ("", lambda data: struct.pack(">HBB4I", 0, 8, 4, 0, *[2**32 - 1] * 3), "is empty"),
+            ("", lambda data: struct.pack(">HBB4I", 0, 8, 4, 0, *[2**32 - 1] * 3), "damaged"),
             (".gz", lambda data: data[:100], "truncated"),
             (".gz", lambda data: data[:-8] + bytes(8), "CRC check failed"),
             (".gz", gzip.decompress, "Not a gzipped file"),

@@ -1,12 +1,14 @@
 """Augmentation, and the streamed ImageNet pipeline."""
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
 
-from bwkeras._experiments.datasets.feeds import crop_and_flip
+from bwkeras._experiments.datasets.feeds import Epoch, crop_and_flip
 from bwkeras._experiments.datasets.imagenet import Streamed
 from bwkeras._experiments.errors import UserError
+from bwkeras._experiments.training import sgd
 
 SHADES = {"cat": 40, "dog": 200}
 
@@ -33,30 +35,54 @@ def test_crops_are_all_the_shifts_and_mirror_images(rng):
 
 
 def test_test_images_are_cut_from_the_centre(folder):
-    [(x, y)] = Streamed(folder, 8).test(16)
+    [(x, y)] = Streamed(folder, 8).test_batches(16)
     np.testing.assert_allclose(x[:, 0, 0, 0], np.array([40, 200])[y], atol=1e-3)
     assert sorted(y) == [0, 0, 1, 1]
     # 56 of the 64 rows make a square over the columns from 36 to 91.
     np.testing.assert_allclose(x[0, 0, 1:-1, 1], 39 + 7 * np.arange(1, 7), atol=1e-3)
 
 
+def epoch(source, number):
+    batches = Epoch(source, number, steps=2, batch_size=4, seed=0, augment=True)
+    return [np.concatenate(parts) for parts in zip(batches[0], batches[1], strict=True)]
+
+
 def test_an_epoch_is_the_same_when_training_resumes(folder):
-    feed = Streamed(folder, 8)
-    whole, resumed = (
-        list(feed.train(range(first, 3), 2, 4, 0, True).as_numpy_iterator()) for first in (1, 2)
-    )
-    np.testing.assert_equal(whole[2:], resumed)
-    x, y = map(np.concatenate, zip(*whole, strict=True))
+    source = Streamed(folder, 8)
+    first, second = epoch(source, 1), epoch(source, 2)
+    np.testing.assert_equal(second, epoch(Streamed(folder, 8), 2))
+    x, y = map(np.concatenate, zip(first, second, strict=True))
     np.testing.assert_allclose(x[:, 0, 0, 0], np.array([40, 200])[y], atol=1e-3)
     assert len(np.unique(x[:8, 0, 0, ::2].round(), axis=0)) == 8
     assert set(np.sign(x[:, 0, -1, 1] - x[:, 0, 0, 1])) == {-1, 1}
 
 
-def test_a_broken_image_is_named(folder):
-    (folder / "val/dog/1.jpg").write_bytes(b"cut short")
-    feed = Streamed(folder, 8)  # JPEGs are opened only when they are needed.
-    with pytest.raises(UserError, match=r"dog.1\.jpg"), feed.reading():
-        list(feed.test(4))
+def test_training_crops_have_the_usual_areas_and_ratios(tmp_path, rng):
+    """Red counts the rows and green the columns, so a crop shows where it was cut."""
+    pixels = np.stack([*np.indices((256, 256)), np.zeros((256, 256))], -1).astype(np.uint8)
+    for name in ("train/a", "train/b", "val/a"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.fromarray(pixels).save(tmp_path / name / "0.bmp")
+    x = Streamed(tmp_path, 8).inputs(np.zeros((200, 1), int), rng)
+    height, width = 8 / 5 * np.abs([x[:, 6, 0, 0] - x[:, 1, 0, 0], x[:, 0, 6, 1] - x[:, 0, 1, 1]])
+    area, ratio = height * width / 256**2, width / height
+    assert 0.075 < area.min() < 0.12
+    assert 0.85 < area.max() < 1.02
+    assert 0.73 < ratio.min() < 0.8
+    assert 1.25 < ratio.max() < 1.37
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_broken_jpeg_is_named_when_it_is_needed(folder, split):
+    (folder / split / "dog/1.jpg").write_bytes(b"cut short")
+    source = Streamed(folder, 8)
+    model = keras.Sequential([source.scaling(), keras.layers.Flatten(), keras.layers.Dense(2)])
+    model.build((None, *source.shape))
+    with pytest.raises(UserError, match=r"dog.1\.jpg"):
+        sgd.train(model, source, sgd.Regimen(1, 1, 0.0, 0), "run")
+
+
+def test_any_other_broken_image_is_named_at_once(folder):
     (folder / "val/dog/1.png").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"dog.1\.png"):
         Streamed(folder, 8)

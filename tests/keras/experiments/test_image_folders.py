@@ -40,8 +40,8 @@ class TestImages:
         assert data.classes == ["car", "plane", "train"]
         assert (data.train.x.shape, data.test.x.shape) == ((12, 4, 6), (3, 4, 6))
         assert_array_equal(data.train.x[:, 0, 0], 100 * data.train.y)
-        assert data.notes[0].startswith("skipped 1 file")
-        assert data.notes[0].endswith("notes.txt")
+        assert data.notes[0].startswith("skipped 2 file")  # The README and the notes
+        assert data.notes[0].endswith("README")
 
     @pytest.mark.parametrize(
         ("train", "test"),
@@ -227,7 +227,8 @@ class TestNothingIsLostWithoutANote:
         write_splits(tmp_path, "train", "test")
         write_image(tmp_path / place / "loose.png", Image.new("L", (2, 2)))
         [note] = load(str(tmp_path)).notes
-        assert note.startswith("skipped 1 image(s) in no class folder")
+        assert note.startswith("skipped 1 file(s)")
+        assert note.endswith("loose.png")
 
     @pytest.mark.parametrize("suffix", ["tif", "gif"])
     def test_later_pages(self, tmp_path, suffix):
@@ -277,15 +278,25 @@ class TestNothingIsLostWithoutANote:
             )
         assert_array_equal(load(str(tmp_path)).test.x[0], np.rot90(X[0], -1))
 
-    @pytest.mark.parametrize("target", ["cat", "dog", "."])
-    def test_a_loop_of_links_and_a_drive_s_thumbnails(self, tmp_path, target):
+    def test_a_drive_s_thumbnails_are_no_samples(self, tmp_path):
         write_classes(tmp_path)
-        (tmp_path / "cat/again").symlink_to(tmp_path / target)
         for place in ("cat/@eaDir/0.png/thumb.jpg", "@eaDir/cat/thumb.jpg"):
             write_image(tmp_path / place, Image.new("L", (6, 4)))
         data = load(str(tmp_path))
         assert (data.classes, len(data.train) + len(data.test)) == (["cat", "dog"], 10)
-        assert data.notes[0].startswith("skipped 1 link(s)")
+
+    def test_a_link_to_images_elsewhere_is_followed(self, tmp_path):
+        write_classes(tmp_path / "data", ["cat"])
+        write_classes(tmp_path, ["elsewhere"])
+        (tmp_path / "data/dog").symlink_to(tmp_path / "elsewhere")
+        data = load(str(tmp_path / "data"))
+        assert (data.classes, len(data.train) + len(data.test)) == (["cat", "dog"], 10)
+
+    @pytest.mark.parametrize("target", ["cat", "dog", "."])
+    def test_a_link_to_a_folder_that_is_read_already(self, tmp_path, target):
+        write_classes(tmp_path)
+        (tmp_path / "cat/again").symlink_to(tmp_path / target)
+        refused(tmp_path, "again.* are the same folder, through a link")
 
     def test_a_test_folder_that_links_to_the_training_one(self, tmp_path):
         write_splits(tmp_path, "train")

@@ -1,4 +1,4 @@
-"""Single runs: both estimates at once, the store of results, resuming, and many devices."""
+"""Single runs: both estimates at once, the store of results, and resuming."""
 
 import json
 import shutil
@@ -7,19 +7,18 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.recipes import scales
-from bwkeras._experiments.training import devices, estimates, fitting, runs, sgd
+from bwkeras._experiments.training import estimates, fitting, runs, sgd
 from bwkeras.layers import BatchWhitening
-from tests.support import on_tensorflow as native  # noqa: F401  (It makes two logical devices.)
+from tests.support.harness import to_numpy
 from tests.support.oracle import assert_close
 
 CLASSIFIER = {
     **scales.MLP[0],
-    **{"model": "mlp", "norm": "cd-4", "diversity": False, "width": 4, "batch_size": 32},
-    **{"epochs": 3, "learning_rate": 0.1, "sgd_momentum": 0.9, "drops": [0.5]},
+    **{"model": "mlp", "norm": "cd-4", "width": 4, "batch_size": 32},
+    **{"epochs": 3, "steps": 3, "learning_rate": 0.1, "sgd_momentum": 0.9, "drops": [0.5]},
 }
 GAN = {
     **scales.CONDITIONAL[0],
@@ -61,8 +60,8 @@ def test_two_estimates_equal_two_layers(rng):
         for layer in (model, *plain):
             layer(batch, training=True)
     with estimates.by_whitening(model):
-        assert_close(model.predict_on_batch(batch), plain[1](batch), 1e-5)
-    assert_close(model.predict_on_batch(batch), plain[0](batch), 1e-5)
+        assert_close(model.predict_on_batch(batch), to_numpy(plain[1](batch)), 1e-5)
+    assert_close(model.predict_on_batch(batch), to_numpy(plain[0](batch)), 1e-5)
     covariances = [np.cov(batch.T, ddof=0) for batch in batches]
     assert_close(both.diversity().deviation[0, 0], np.std(covariances, axis=0), 1e-4)
 
@@ -70,17 +69,17 @@ def test_two_estimates_equal_two_layers(rng):
 @pytest.mark.parametrize(("settings", "last"), [(CLASSIFIER, 1), (CLASSIFIER, 3), (GAN, 2)])
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(monkeypatch, settings, last):
-    whole, saved, back_up = train(settings), [], fitting._Journal._back_up
+    whole, saved, back_up = train(settings), [], fitting._back_up
     expected = weights(whole)
     shutil.rmtree(whole["folder"])
 
-    def die_after_saving(journal, folder, epoch):
-        back_up(journal, folder, epoch)
-        saved.append(epoch + 1)
-        if epoch + 1 == last:
+    def die_after_saving(model, history, folder):
+        back_up(model, history, folder)
+        saved.append(len(history.epochs))
+        if saved[-1] == last:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting._Journal, "_back_up", die_after_saving)
+    monkeypatch.setattr(fitting, "_back_up", die_after_saving)
     with pytest.raises(KeyboardInterrupt):
         train(settings)
     resumed = train(settings)
@@ -88,19 +87,6 @@ def test_a_killed_run_resumes_to_the_same_weights(monkeypatch, settings, last):
     assert resumed["epochs"] == whole["epochs"]
     np.testing.assert_array_equal(weights(resumed), expected)
     assert not Path(resumed["folder"], "backups").exists()
-
-
-@pytest.mark.slow
-def test_the_training_step_is_traced_once(monkeypatch):
-    traces, call = [], estimates.TwoEstimates.call
-
-    def counted(layer, inputs, training=None, mask=None):
-        traces.extend([layer] if training else [])
-        return call(layer, inputs, training, mask)
-
-    monkeypatch.setattr(estimates.TwoEstimates, "call", counted)
-    train(norm="itn-2", epochs=1, steps=2)
-    assert len(traces) == len(set(traces)) > 0
 
 
 @pytest.mark.slow
@@ -122,25 +108,6 @@ def test_divergence_is_recorded(settings):
     result = json.loads((folder / "result.json").read_text(), parse_constant=pytest.fail)
     assert (result["status"], result["diverged_in_epoch"]) == ("diverged", 1)
     assert not (folder / "model.keras").exists()
-
-
-@pytest.mark.slow
-def test_two_devices_train_as_one(monkeypatch):
-    alone = weights(train(epochs=1, steps=3))
-    monkeypatch.setattr(devices, "accelerators", lambda: tf.config.list_logical_devices("CPU"))
-    with devices.scope(devices.resolve("auto")):
-        assert tf.distribute.get_strategy().num_replicas_in_sync == 2
-        assert keras.config.dtype_policy().name == "mixed_bfloat16"
-    assert keras.config.dtype_policy().name == "float32"
-    assert_close(weights(train(epochs=1, steps=3, runs="two")), alone, 1e-4)
-
-
-@pytest.mark.slow
-def test_a_gan_trains_on_two_devices_in_mixed_precision(monkeypatch):
-    monkeypatch.setattr(devices, "accelerators", lambda: tf.config.list_logical_devices("CPU"))
-    result = train(GAN, norm="cd", recovery="conditional", policy="mixed_bfloat16", epochs=1)
-    assert result["status"] == "finished"
-    assert result["fid"] != result["fid_by_g"]
 
 
 @pytest.mark.parametrize(

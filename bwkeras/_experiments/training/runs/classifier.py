@@ -15,7 +15,7 @@ from bwkeras._experiments.training.networks import Network
 from bwkeras._experiments.training.norms import NormSpec
 from bwkeras._experiments.training.runs.workspace import BACKUPS, Workspace, save_model
 
-_EDGES = np.logspace(-6, 2, 81)
+_BIN_EDGES = np.logspace(-6, 2, 81)
 
 
 def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
@@ -25,9 +25,10 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
         for kind in (Network, sgd.Regimen)
     )
     feed, norm = workspace.feed, NormSpec.parse(settings["norm"])
-    if network["model"] != "mlp" and settings["image_size"] is None:  # Resizing checks it too.
-        require_images(feed.data)
-    tracker = partial(estimates.TwoEstimates, diversity=settings["diversity"])
+    if network["model"] != "mlp":
+        require_images(feed.shape, feed.data.source)
+    diversity = settings.get("diversity", False)
+    tracker = partial(estimates.TwoEstimates, diversity=diversity)
 
     def build(**options: Any) -> keras.Model:
         shapes = (feed.shape, feed.num_classes)
@@ -36,30 +37,27 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
     def train(folder: Path) -> Json:
         with devices.scope(settings["policy"]) as synchronized:
             model = build(whitening=tracker, synchronized=synchronized)
-            course = sgd.train(model, feed, sgd.Regimen(**regimen), label, folder / BACKUPS)
-        if course.diverged_in_epoch:
-            return vars(course)
+            history = sgd.train(model, feed, sgd.Regimen(**regimen), label, folder / BACKUPS)
+        if history.diverged_in_epoch:
+            return vars(history)
         save_model(estimates.copy_weights(model, build()), folder)
-        return {
-            **vars(course),
-            **({"diversity": _diversity(model)} if settings["diversity"] else {}),
-        }
+        return vars(history) | ({"diversity": _diversity(model)} if diversity else {})
 
-    others = {name: settings[name] for name in ("norm", "image_size", "policy", "diversity")}
-    others["streamed"] = settings.get("streamed", False)
+    others = {name: settings[name] for name in ("norm", "image_size", "policy")}
+    others |= {"diversity": diversity, "streamed": settings.get("streamed", False)}
     return workspace.result(f"{network['model']}-{norm.name}", network | regimen | others, train)
 
 
 def _diversity(model: keras.Model) -> Json:
     """The mean and the histogram of δ and δ̃, over the entries of all layers."""
     layers = [layer.diversity() for layer in estimates.trackers(model)]
-    summary: Json = {"edges": _EDGES.tolist()}
+    summary: Json = {"edges": _BIN_EDGES.tolist()}
     for kind in ("deviation", "normalized"):
         both = np.concatenate([getattr(layer, kind).reshape(2, -1) for layer in layers], axis=1)
         summary[kind] = {
             estimate: {
                 "mean": values.mean(),
-                "counts": np.histogram(values.clip(_EDGES[0], _EDGES[-1]), _EDGES)[0].tolist(),
+                "counts": np.histogram(values.clip(*_BIN_EDGES[[0, -1]]), _BIN_EDGES)[0].tolist(),
             }
             for estimate, values in zip(("covariance", "whitening"), both, strict=True)
         }

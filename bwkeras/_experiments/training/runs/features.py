@@ -42,9 +42,9 @@ def _classifier(workspace: Workspace, settings: Json) -> keras.Model:
         features = parts.dense(x.shape[-1], 128, activation="relu")(x)
         logits = parts.logits(128, feed.num_classes)(features)
         model = keras.Model(inputs, logits)
-        course = sgd.train(model, feed, regimen, "feature classifier", folder / BACKUPS)
+        history = sgd.train(model, feed, regimen, "feature classifier", folder / BACKUPS)
         save_model(keras.Model(scaled, [features, layers.Softmax()(logits)]), folder)
-        return vars(course)
+        return vars(history)
 
     result = workspace.result("features", {**vars(regimen), "shape": feed.shape}, train)
     if result["diverged_in_epoch"]:

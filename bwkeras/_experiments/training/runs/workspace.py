@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from bwkeras._experiments import datasets, files
-from bwkeras._experiments.datasets.feeds import Feed, InMemory
+from bwkeras._experiments.datasets.feeds import BatchSource, InMemory
 from bwkeras._experiments.datasets.imagenet import Streamed
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.files import Json, versions
@@ -20,21 +20,22 @@ BACKUPS, MODEL = "backups", "model.keras"
 
 
 class Workspace:
+    """What the runs of one recipe share."""
+
     def __init__(self, settings: Json) -> None:
         source, side = settings["data"], settings["image_size"]
         if source is None:
             raise UserError("this recipe needs --data, a folder as train/CLASS/* and val/CLASS/*")
-        self.feed: Feed
+        self.feed: BatchSource
         if settings.get("streamed"):
             self.feed = Streamed(datasets.path_of(source), side)
         else:
             self.feed = InMemory(datasets.centered(datasets.load(source)), side)
-        for note in self.feed.data.notes:
-            print(f"Note: {note}.", flush=True)
+        self.feed.data.print_notes()
         self.folder = datasets.path_of(settings["runs"])
         files.prepare(self.folder, [], overwrite=False)
         self.scorer: Any = None
-        """Made by the first GAN that is trained."""
+        """The `Scorer` of generated images, made when the first GAN is trained."""
 
     def result(self, name: str, settings: Json, train: Callable[[Path], Json]) -> Json:
         """The stored result of these settings on this data. If there is none, `train(folder)`."""
