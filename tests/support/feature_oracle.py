@@ -8,14 +8,30 @@ A feature takes a built layer, and returns any of these for the loss ``Σ DY · 
 """
 
 import numpy as np
+import pytest
 
 from tests.support import oracle
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, TRACED_METHODS, assert_close
 
 _rng = np.random.default_rng(0)
 X = (oracle.with_spectrum(_rng, 32, [4, 2, 1, 0.5]) + 2).astype("float32")
 DY, V = _rng.normal(size=(2, *X.shape)).astype("float32")
-NORMS = ("control", *METHODS)
+NORMS = ("control", *TRACED_METHODS)
+
+
+def each_traced(features, by_method):
+    """Parametrize by feature and norm, where each pair costs a trace.
+
+    The features named in ``by_method`` handle the operations that differ between methods, and get
+    them all. The others only carry the layer about, and get the default.
+    """
+    assert set(by_method) <= {feature.__name__ for feature in features}
+    pairs = [
+        pytest.param(feature, norm, id=f"{feature.__name__}-{norm}")
+        for feature in features
+        for norm in (TRACED_METHODS if feature.__name__ in by_method else [DEFAULT])
+    ]
+    return pytest.mark.parametrize(("feature", "norm"), pairs)
 
 
 def statistics(norm, estimate="covariance"):

@@ -1,14 +1,16 @@
 """Batches that break careless whitening code, and the right result for each.
 
-The same checks run on `bwref` and on the layer. Each takes ``whiten(x, dy=None)``, which returns
-``(y, dx)`` for one full group with ε = `EPSILON`, the method's name, and whether the backend has
-float64 to decompose in.
+Each check takes ``whiten(x, dy=None)``, which returns ``(y, dx)`` for one full group with
+ε = `EPSILON`, the method's name, and whether the backend has float64 to decompose in.
+
+`CHECKS` run once for each implementation of the arithmetic, and `FOR_WRAPPERS` through each module
+that only holds the variables.
 """
 
 import numpy as np
 
 from tests.support import oracle
-from tests.support.oracle import EXACT_METHODS, assert_close
+from tests.support.oracle import DEFAULT, EXACT_METHODS, assert_close
 
 EPSILON = 1e-5
 
@@ -17,26 +19,44 @@ def randn(*shape):
     return np.random.default_rng(0).normal(size=shape)
 
 
-def assert_bounded(y, dx):
+def total_variance(y):
+    return np.var(y, axis=0, dtype=np.float64).sum()
+
+
+def assert_bounded(x, y, dx, epsilon=EPSILON):
+    """The results for ``x`` are finite, and neither blown up nor wiped out."""
     assert np.isfinite(y).all()
     assert np.isfinite(dx).all()
     assert np.var(y, axis=0, dtype=np.float64).max() <= 1.1
+    # Exact whitening keeps at least the share of the strongest feature that ε leaves. Five
+    # iterations on up to 64 features keep a fifth of that in the worst case.
+    if strongest := np.var(x, axis=0, dtype=np.float64).max():
+        assert total_variance(y) >= 0.15 * strongest / (strongest + max(epsilon, 1e-12))
+
+
+def assert_keeps_the_variance(whiten, method, x):
+    """For batches whose output is not unique, or not within float32's reach, but its size is."""
+    y, dx = whiten(x)
+    assert_bounded(x, y, dx)
+    assert dx.any()
+    expected = total_variance(oracle.whiten(x, method, epsilon=EPSILON))
+    assert_close(total_variance(y), expected, 0.02)
 
 
 def fewer_rows_than_features(whiten, method, wide):
-    assert_bounded(*whiten(100 * randn(32, 64)))
+    assert_keeps_the_variance(whiten, method, 100 * randn(32, 64))
 
 
 def duplicated_columns(whiten, method, wide):
     for scale in (1, 100, 1e4):
-        y, dx = whiten(scale * np.tile(randn(512, 4), 4))
-        assert_bounded(y, dx)
-        assert np.var(y, axis=0).sum() > 3.9  # the four real directions are still there
+        y, dx = whiten(x := scale * np.tile(randn(512, 4), 4))
+        assert_bounded(x, y, dx)
+        assert total_variance(y) > 3.9  # the four real directions are still there
 
 
 def unequal_scales(whiten, method, wide):
-    y, dx = whiten(randn(4096, 16) * np.geomspace(0.1, 1e4, 16))
-    assert_bounded(y, dx)
+    y, dx = whiten(x := randn(4096, 16) * np.geomspace(0.1, 1e4, 16))
+    assert_bounded(x, y, dx)
     if wide and method in EXACT_METHODS:
         assert_close(oracle.covariance_of(y), np.eye(16), 1e-2)
 
@@ -44,7 +64,7 @@ def unequal_scales(whiten, method, wide):
 def dead_channels(whiten, method, wide):
     x = randn(512, 16) * (np.arange(16) % 3 > 0)
     y, dx = whiten(x)
-    assert_bounded(y, dx)
+    assert_bounded(x, y, dx)
     expected = oracle.whiten(x, method, epsilon=EPSILON)
     assert_close(y, expected, 2e-3)
 
@@ -63,7 +83,7 @@ def tied_eigenvalues(whiten, method, wide):
     np.testing.assert_array_equal(oracle.covariance_of(x), np.eye(16))
     dy = randn(512, 16)
     y, dx = whiten(x, dy)
-    assert_bounded(y, dx)
+    assert_bounded(x, y, dx)
     if method != "pca":  # which has no derivative here
         loss = lambda x: np.sum(dy * oracle.whiten(x, method, epsilon=EPSILON))  # noqa: E731
         oracle.assert_gradient(dx, loss, x, 1e-4)
@@ -95,8 +115,9 @@ def empty_batch(whiten, method, wide):
 
 def extreme_magnitudes(whiten, method, wide):
     for scale in (1e-30, 1e-12, 1e12, 1e15):
-        assert_bounded(*whiten(scale * randn(512, 16)))
-        assert_bounded(*whiten(scale * np.tile(randn(512, 4), 4)))
+        assert_keeps_the_variance(whiten, method, scale * randn(512, 16))
+        singular = scale * np.tile(randn(512, 4), 4)
+        assert_bounded(singular, *whiten(singular))
 
 
 HARMLESS = [non_finite_entry, empty_batch]
@@ -115,16 +136,31 @@ CHECKS = [
     *HARMLESS,
 ]
 
+FOR_WRAPPERS = [duplicated_columns, large_mean, one_row, *HARMLESS]
+"""Those that a wrapper could spoil: by a cast, by a check of the shape, or by storing a state."""
+
+
+def for_traces(methods):
+    """(method, check) where each new shape costs a compilation, so that few need another.
+
+    To a method, one row looks like a constant batch, and an empty batch like one with a NaN.
+    """
+    pairs = [(method, check) for method in methods for check in CHECKS]
+    return [(m, check) for m, check in pairs if m == DEFAULT or check not in (one_row, empty_batch)]
+
 
 def assert_converges(whiten, iterations):
-    """ItN at condition number 1e4 is as near to ZCA as the scalar iteration says it should be."""
+    """At condition number 1e4, ItN is ZCA from 20 iterations on. Before, weak directions lag."""
     eigenvalues = np.geomspace(1, 1e4, 16)
     x = oracle.with_spectrum(np.random.default_rng(0), 512, eigenvalues)
-    gain = np.sqrt(eigenvalues[0] / eigenvalues.sum())  # the slowest direction's deviation
-    for _ in range(iterations):
-        gain *= (3 - gain**2) / 2
+    expected = oracle.whiten(x, "zca", epsilon=EPSILON)
+    if iterations < 20:
+        # The literal iteration on matrices diverges here, so follow each direction's deviation.
+        variances, directions = np.linalg.eigh(oracle.covariance_of(x))
+        gains = np.sqrt(variances / variances.sum())
+        for _ in range(iterations):
+            gains *= (3 - gains**2) / 2
+        expected = expected @ (directions * gains) @ directions.T
     y, dx = whiten(x)
-    assert_bounded(y, dx)
-    residual = y - oracle.whiten(x, "zca", epsilon=EPSILON)
-    assert abs(np.linalg.norm(residual, 2) / np.sqrt(512) - (1 - gain)) < 1e-2
-    assert iterations < 20 or gain > 0.9999
+    assert_bounded(x, y, dx)
+    assert np.linalg.norm(y - expected, 2) / np.sqrt(512) < 1e-2

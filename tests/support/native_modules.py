@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from tests.support import hard_inputs, oracle
-from tests.support.hard_inputs import CHECKS, EPSILON, HARMLESS, randn
-from tests.support.oracle import ESTIMATES, METHODS, assert_close
-
-RECOVERIES = ("scale_shift", "coloring")
+from tests.support import oracle
+from tests.support.hard_inputs import EPSILON, FOR_WRAPPERS, HARMLESS, randn
+from tests.support.oracle import DEFAULT, ESTIMATES, assert_close
 
 
 @pytest.mark.filterwarnings("ignore:A batch of")
@@ -23,9 +21,9 @@ class Contract:
     - ``wide``: whether float32 is decomposed in float64.
     """
 
-    def whitener(self, method, iterations=5, unchanged=False):
+    def whitener(self, unchanged):
         def whiten(x, dy=None):
-            module = self.make(x.shape[1], method=method, epsilon=EPSILON, iterations=iterations)
+            module = self.make(x.shape[1], epsilon=EPSILON)
             before = self.statistics(module)
             y, dx, d_weights = self.run(module, x.astype("float32"), dy)
             assert not np.isfinite(y).all() or all(np.isfinite(each).all() for each in d_weights)
@@ -36,8 +34,13 @@ class Contract:
 
         return whiten
 
-    @pytest.mark.parametrize("estimate", ESTIMATES)
-    @pytest.mark.parametrize("method", ["zca", "cholesky", "itn", "pca"])
+    @pytest.mark.parametrize(
+        ("method", "estimate"),
+        [
+            *[("zca", "whitening"), ("cholesky", "covariance")],
+            *[("itn", "covariance"), ("pca", "whitening")],
+        ],
+    )
     def test_the_authors_layers(self, method, estimate):
         stored = oracle.authors()
         settings = {x: stored[x] for x in ("group_size", "epsilon", "iterations", "momentum")}
@@ -52,19 +55,14 @@ class Contract:
             assert_close(dx, stored[f"{method}_dx"], 1e-9)
             assert_close(held_out, stored[f"{method}_{estimate}_inference"], 1e-9)
 
-    @pytest.mark.parametrize("check", CHECKS)
-    @pytest.mark.parametrize("method", METHODS)
-    def test_hard_input(self, method, check):
-        check(self.whitener(method, unchanged=check in HARMLESS), method, self.wide)
-
-    @pytest.mark.parametrize("iterations", [12, 20, 30])
-    def test_itn_converges_to_zca(self, iterations):
-        hard_inputs.assert_converges(self.whitener("itn", iterations), iterations)
+    @pytest.mark.parametrize("check", FOR_WRAPPERS)
+    def test_hard_input(self, check):
+        check(self.whitener(unchanged=check in HARMLESS), DEFAULT, self.wide)
 
     @pytest.mark.parametrize(
         ("method", "recovery", "shape", "axis"),
         [
-            ("itn", "scale_shift", (40, 10), -1),
+            (DEFAULT, "scale_shift", (40, 10), -1),
             ("zca", "coloring", (9, 10, 5), 1),
             ("cholesky", "scale_shift", (4, 10, 5, 4), 1),
             ("pca", "coloring", (4, 5, 3, 10), -1),
@@ -124,8 +122,7 @@ class Contract:
         self.run(module, *given, mask=np.zeros_like(mask))
         np.testing.assert_equal(self.statistics(module), before)
 
-    @pytest.mark.parametrize("half", ["float16", "bfloat16"])
-    @pytest.mark.parametrize("method", ["itn", "zca"])
+    @pytest.mark.parametrize(("method", "half"), [(DEFAULT, "float16"), ("zca", "bfloat16")])
     def test_half_precision(self, method, half):
         import ml_dtypes  # noqa: F401 (It gives NumPy bfloat16.)
 

@@ -6,7 +6,10 @@ import numpy as np
 import scipy.linalg
 
 PAPER_METHODS = ("bn", "pca", "zca", "cholesky", "itn")
-METHODS = (*PAPER_METHODS, "itn-cor")
+DEFAULT = "itn-cor"
+METHODS = (*PAPER_METHODS, DEFAULT)
+# For tests that pay for a trace. The default runs every operation that "itn" does.
+TRACED_METHODS = tuple(method for method in METHODS if method != "itn")
 ALL_METHODS = (*METHODS, "zca-cor", "pca-cor")
 EXACT_METHODS = ("pca", "zca", "cholesky")
 ESTIMATES = ("covariance", "whitening")

@@ -12,7 +12,7 @@ import numpy as np
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle
 from tests.support.harness import randomize, run, statistics
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, assert_close
 
 SHAPE = (None, 3, 6)
 
@@ -56,13 +56,13 @@ class Scenario(NamedTuple):
         return (*run(layer, x, dy, "eager", mask=mask), statistics(layer))
 
 
+# Replicas exchange sums before and after the method's work. Only "bn" changes their shapes.
 SCENARIOS = [
-    *(Scenario(method) for method in METHODS),
-    Scenario("itn", masked=True),
+    Scenario("bn"),
+    Scenario(DEFAULT, masked=True),
     Scenario(masked=True, recovery="coloring", estimate="whitening"),
     Scenario(first=0),
     Scenario(poisoned=True),
-    Scenario(synchronized=False),
     Scenario(synchronized=False, masked=True, estimate="whitening"),
     Scenario(synchronized=False, poisoned=True),
 ]

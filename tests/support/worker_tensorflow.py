@@ -8,6 +8,9 @@ import tensorflow as tf
 from tests.support import on_tensorflow as native
 from tests.support import replicas
 
+# Only the exchange differs from that between two devices of one process.
+ACROSS_WORKERS = [replicas.Scenario(first=0), replicas.Scenario(synchronized=False)]
+
 
 def step(strategy, scenario):
     """Each local replica's (y, dx, d_weights, statistics)."""
@@ -35,5 +38,5 @@ def step(strategy, scenario):
 
 if __name__ == "__main__":
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    results = {scenario: step(strategy, scenario)[0] for scenario in replicas.SCENARIOS}
+    results = {scenario: step(strategy, scenario)[0] for scenario in ACROSS_WORKERS}
     replicas.save_results(Path(sys.argv[2]), sys.argv[1], results)

@@ -8,7 +8,16 @@ import pytest
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle
 from tests.support.hard_inputs import CHECKS, EPSILON, assert_bounded, randn
-from tests.support.harness import BACKEND, native, randomize, run, statistics, stepper, to_numpy
+from tests.support.harness import (
+    BACKEND,
+    MODES,
+    native,
+    randomize,
+    run,
+    statistics,
+    stepper,
+    to_numpy,
+)
 from tests.support.oracle import assert_close
 
 MODE = {"tensorflow": "xla", "jax": "jit", "torch": "eager"}[BACKEND]
@@ -25,11 +34,16 @@ def forced(monkeypatch):
     monkeypatch.setenv("BWREF_KERNELS", "portable-accelerator")
 
 
+def mode_of(policy):
+    """Float32 is only the yardstick here, so it runs where it costs the least."""
+    return MODES[0] if policy == "float32" else MODE
+
+
 @cache
 def traced(policy, features):
     layer = BatchWhitening(epsilon=EPSILON, dtype=policy)
     layer.build((None, features))
-    return layer, stepper(layer, MODE, shape=(None, features))
+    return layer, stepper(layer, mode_of(policy), shape=(None, features))
 
 
 def whitener(policy):
@@ -50,13 +64,13 @@ def rounded(x, policy):
     return x.astype(policy.removeprefix("mixed_")).astype("float64")
 
 
-# The others expect digits that bfloat16 does not have. JAX has this layout in all its tests.
+# These expect digits that bfloat16 lacks. JAX's tests run them in this layout, in float32.
 DIGITS = ("dead_channels", "tied_eigenvalues", "large_mean")
 HARD = [("mixed_bfloat16", check) for check in CHECKS if check.__name__ not in DIGITS]
 
 
 @pytest.mark.parametrize(
-    ("policy", "check"), HARD + [("float32", check) for check in CHECKS if BACKEND != "jax"]
+    ("policy", "check"), HARD + [("float32", check) for check in CHECKS if BACKEND == "torch"]
 )
 def test_hard_input(policy, check):
     check(whitener(policy), "itn-cor", wide=BACKEND != "jax")
@@ -72,7 +86,7 @@ def test_half_precision_on_hard_inputs(policy, data):
     }[data]
     x = rounded(x, policy)
     y, dx = whitener(policy)(x)
-    assert_bounded(y, dx)
+    assert_bounded(x, y, dx)
     assert distance(y, oracle.whiten(x, "itn-cor", epsilon=EPSILON)) < 0.01
 
 
@@ -97,7 +111,7 @@ def test_half_precision_is_within_two_percent(rng, policy, shape, settings):
     full = BatchWhitening(**settings)
     full.build(shape)
     full.set_weights(layer.get_weights())
-    expected = run(full, x, dy, MODE)
+    expected = run(full, x, dy, mode_of("float32"))
     oracle.assert_gradient(
         expected.dx, oracle.loss_near(x, dy, "itn-cor", **settings, **weights), x, 1e-3
     )
@@ -135,7 +149,7 @@ def test_second_derivatives_in_half_precision(rng):
             "float32" if BACKEND == "torch" else layer.compute_dtype
         )  # NumPy's bfloat16 is foreign.
         layer.build(x.shape)
-        found = native.penalty_gradients(layer, MODE, x.astype(dtype), dy.astype(dtype))
+        found = native.penalty_gradients(layer, mode_of(policy), x.astype(dtype), dy.astype(dtype))
         return [to_numpy(each).astype("float64") for each in found]
 
     for pair in zip(gradients("mixed_bfloat16"), gradients("float32"), strict=True):

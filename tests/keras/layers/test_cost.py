@@ -5,15 +5,15 @@ import math
 import pytest
 
 from tests.benchmarks.contenders import Case, engine
-from tests.support.oracle import METHODS
+from tests.support.oracle import DEFAULT, TRACED_METHODS
 
 
 @pytest.mark.parametrize(
     ("method", "case"),
     [
-        *((method, Case((8, 32, 32, 8), 4)) for method in METHODS),
-        ("itn", Case((8, 32, 32, 70), 16)),
-        ("itn", Case((8, 70, 32, 32), 16, axis=1)),
+        *((method, Case((8, 32, 32, 8), 4)) for method in TRACED_METHODS),
+        (DEFAULT, Case((8, 32, 32, 70), 16)),
+        (DEFAULT, Case((8, 70, 32, 32), 16, axis=1)),
     ],
     ids=str,
 )

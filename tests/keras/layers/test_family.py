@@ -8,7 +8,7 @@ import bwkeras
 import bwref
 from bwkeras.layers import GroupWhitening, InstanceWhitening, SwitchableWhitening
 from tests.support import family, oracle
-from tests.support.harness import in_every_mode, randomize, run, to_numpy
+from tests.support.harness import MODES, in_every_mode, randomize, run, to_numpy
 from tests.support.oracle import DATA, assert_close
 
 LAYERS = {
@@ -16,7 +16,7 @@ LAYERS = {
     "group": (GroupWhitening, {"groups": 3}),
     "switchable": (SwitchableWhitening, {"group_size": 4}),
 }
-CASES = [("instance", "zca", True), ("group", "itn", True), ("switchable", "itn", True)]
+CASES = [("instance", "zca", True), ("group", "itn", True), ("switchable", "itn-cor", True)]
 CASES += [("instance", "cholesky", False), ("group", "bn", False), ("switchable", "zca", False)]
 
 
@@ -30,7 +30,7 @@ def expected(kind, x, gamma=1, beta=0, mean_logits=None, covariance_logits=None,
     return getattr(family, kind)(x, **LAYERS[kind][1], **logits, **others) * gamma + beta
 
 
-@in_every_mode("kind, method, masked", CASES, CASES[:4])
+@in_every_mode("kind, method, masked", CASES, CASES[:4], deal=True)
 def test_values_and_gradients(rng, kind, method, masked, mode):
     x, dy = oracle.correlated(rng, (4, 6, 5, 6)).astype("float32"), rng.normal(size=(4, 6, 5, 6))
     mask = rng.random(x.shape[:-1]) < np.array([0.8, 0, 1, 0.7])[:, None, None] if masked else None
@@ -51,7 +51,7 @@ def test_values_and_gradients(rng, kind, method, masked, mode):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_channels_first_in_mixed_precision(rng, kind):
     x = (300 * oracle.correlated(rng, (3, 6, 30), 1)).astype("float16")
-    y = run(build(kind, axis=1, dtype="mixed_float16"), x, mode="eager").y
+    y = run(build(kind, axis=1, dtype="mixed_float16"), x, mode=MODES[0]).y
     assert y.dtype == "float16"
     assert_close(y.swapaxes(1, 2), expected(kind, np.float64(x).swapaxes(1, 2)), 2e-3)
 
@@ -110,7 +110,7 @@ class Applied(keras.layers.Layer):
         return self.function(x)
 
 
-@in_every_mode("name", [["loss"], ["transfer"]])
+@in_every_mode("name", [["loss"], ["transfer"]], deal=True)
 def test_the_functions_are_differentiable(rng, name, mode):
     x, dy = oracle.correlated(rng, (41, 8)), rng.normal(size=(41, 8))
     if name == "loss":

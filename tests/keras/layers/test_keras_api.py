@@ -1,7 +1,6 @@
 """The layer as a Keras citizen: arguments, configuration, saving and training."""
 
 import warnings
-from itertools import cycle, product
 
 import keras
 import numpy as np
@@ -10,9 +9,7 @@ import pytest
 from bwkeras.layers import BatchWhitening, Whitening
 from tests.support import oracle
 from tests.support.harness import BACKEND, to_numpy
-from tests.support.oracle import ESTIMATES, METHODS, assert_close
-
-RECOVERIES = ("scale_shift", "coloring")
+from tests.support.oracle import DEFAULT, ESTIMATES, assert_close
 
 
 def classifier(**arguments):
@@ -157,13 +154,13 @@ def test_few_rows_warn_once(rng, rows, settings, count):
 
 
 # `test_values` has every method in every mode. This adds Keras's loop around them.
-FITS = [(m, False) for m in METHODS] if BACKEND == "torch" else [("itn", False), ("zca", True)]
+FITS = [(DEFAULT, False), ("zca", BACKEND != "torch")]
 
 
 @pytest.mark.parametrize(("method", "xla"), FITS)
 def test_fit_learns(rng, method, xla):
     x, y = images(rng, 80)
-    model = classifier(method=method)
+    model = classifier(method=method, iterations=3)
     model.compile(keras.optimizers.Adam(0.05), "mse", jit_compile=xla)
     model.optimizer.build(model.trainable_weights)  # or TensorFlow traces the step twice
     losses = model.fit(x, y, batch_size=40, epochs=6, verbose=0).history["loss"]
@@ -173,7 +170,9 @@ def test_fit_learns(rng, method, xla):
 
 @pytest.mark.parametrize(
     ("method", "estimate", "recovery"),
-    [(method, *rest) for method, rest in zip(METHODS, cycle(product(ESTIMATES, RECOVERIES)))],
+    [(DEFAULT, "covariance", "coloring"), ("zca", "whitening", "scale_shift")]
+    + [("bn", "covariance", "scale_shift"), ("pca", "whitening", "coloring")]
+    * (BACKEND == "torch"),
 )
 def test_round_trips(rng, tmp_path, method, estimate, recovery):
     x, _ = images(rng)

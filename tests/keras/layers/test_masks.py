@@ -7,7 +7,15 @@ import pytest
 from bwkeras import recalibrate
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle
-from tests.support.harness import in_every_mode, randomize, run, statistics, stepper, to_numpy
+from tests.support.harness import (
+    MODES,
+    in_every_mode,
+    randomize,
+    run,
+    statistics,
+    stepper,
+    to_numpy,
+)
 from tests.support.oracle import METHODS, assert_close
 
 
@@ -42,25 +50,24 @@ def assert_ignores_padding(rng, layer, mode, shape, mask_rank):
     nothing = train(x, dy, np.zeros_like(mask))
     assert all(np.isfinite(array).all() for array in (nothing.y, nothing.dx, *nothing.d_weights))
     np.testing.assert_equal(statistics(layer), before)
-    assert_close(run(layer, x, dy, "eager", training=False, mask=mask).y, step.y, 1e-4)
+    assert_close(run(layer, x, dy, MODES[0], training=False, mask=mask).y, step.y, 1e-4)
 
 
-@in_every_mode("method", zip(METHODS), [["zca"], ["bn"]])
+@in_every_mode("method", zip(METHODS), [["zca"], ["bn"]], deal=True)
 def test_padded_sequences(rng, method, mode):
     layer = BatchWhitening(momentum=0, method=method, group_size=4)
     assert_ignores_padding(rng, layer, mode, (9, 7, 6), mask_rank=2)
 
 
-@in_every_mode(
-    "shape, axis, mask_rank, recovery",
-    [
-        ((40, 6), -1, 1, "scale_shift"),
-        ((5, 4, 3, 6), -1, 2, "coloring"),
-        ((5, 6, 4, 3), 1, 3, "scale_shift"),
-        ((5, 4, 6, 3, 2), 2, 2, "scale_shift"),
-    ],
-    deal=True,
-)
+RANKS = [
+    ((40, 6), -1, 1, "scale_shift"),
+    ((5, 4, 6, 3, 2), 2, 2, "scale_shift"),
+    ((5, 4, 3, 6), -1, 2, "coloring"),
+    ((5, 6, 4, 3), 1, 3, "scale_shift"),
+]
+
+
+@in_every_mode("shape, axis, mask_rank, recovery", RANKS, RANKS[2:], deal=True)
 def test_other_ranks_and_axes(rng, shape, axis, mask_rank, recovery, mode):
     layer = BatchWhitening(axis, momentum=0, group_size=4, recovery=recovery)
     assert_ignores_padding(rng, layer, mode, shape, mask_rank)

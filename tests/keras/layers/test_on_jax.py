@@ -13,7 +13,7 @@ from bwkeras.models import mlp
 from bwref._arrays.namespaces.jax import JaxNamespace
 from tests.support import oracle, replicas
 from tests.support.harness import native, run, statistics
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, assert_close
 
 
 @pytest.fixture
@@ -22,17 +22,17 @@ def distribution():
     return keras.distribution.DataParallel(devices=keras.distribution.list_devices("cpu"))
 
 
-@pytest.mark.parametrize("synchronized", [False, True])
-def test_data_parallel_fit_equals_one_device(distribution, synchronized):
+def test_data_parallel_fit_equals_one_device(distribution):
+    # One program sees the whole batch, so this needs no `synchronized`. The next test sets it.
     with distribution.scope():
-        model = replicas.network(synchronized=synchronized)
+        model = replicas.network()
         results = replicas.fit(model)
     assert len(model.layers[1].moving_covariance.value.devices()) == 2
     for pair in zip(results, replicas.fit(replicas.network()), strict=True):
         assert_close(*pair, 1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [DEFAULT, "pca"])
 def test_shards_with_unequal_numbers_of_samples(distribution, method):
     # Shards have one shape, so it is the mask that makes their batches unequal.
     scenario = replicas.Scenario(method, masked=True)
@@ -67,7 +67,7 @@ def test_the_experiments_train_on_two_devices_as_on_one(monkeypatch):
     assert shared == pytest.approx(alone, rel=1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [DEFAULT, "zca"])
 def test_eager_gradient(rng, method):
     x, dy = oracle.correlated(rng, (24, 3, 6)), rng.normal(size=(24, 3, 6))
     step = run(BatchWhitening(method=method, group_size=4), x, dy, "eager")

@@ -7,7 +7,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import bwref
 from tests.support import features, oracle
-from tests.support.feature_oracle import DY, X
+from tests.support.feature_oracle import DY, X, each_traced
 from tests.support.on_jax import values
 
 pytestmark = pytest.mark.slow
@@ -80,8 +80,7 @@ def forward_mode_at_inference(layer):
     return {"inference_dx": jax.jit(jax.jacfwd(lambda x: jnp.sum(pure(layer, False)(x) * DY)))(X)}
 
 
-@pytest.mark.parametrize("norm", features.NORMS)
-@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
+@each_traced(FEATURES, by_method=["explicit_sharding", "strict_modes"])
 def test_feature(feature, norm):
     features.check(norm, feature(features.build(norm)))
 

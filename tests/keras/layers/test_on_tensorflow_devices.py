@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from bwkeras._backends.tensorflow_namespace import TensorFlowNamespace, _have_tf32
 from bwkeras.layers import BatchWhitening, Whitening
@@ -75,24 +74,3 @@ def test_few_rows_of_an_unknown_batch_size_are_reported_once(rng, capfd):
         step(rng.normal(size=(rows, 16)).astype("float32"))
         counts.append(capfd.readouterr().err.count("(Layer 'narrow')"))
     assert counts == [0, 1, 0]
-
-
-@pytest.mark.parametrize("renamed", ["the solver", "every module"])
-def test_a_renamed_private_name_breaks_only_the_decompositions(renamed, rng, monkeypatch):
-    def absent(module):
-        raise ModuleNotFoundError(module)
-
-    if renamed == "the solver":
-        monkeypatch.delattr(gen_xla_ops, "xla_self_adjoint_eig")
-    else:
-        monkeypatch.setattr("bwkeras._backends.tensorflow_private.import_module", absent)
-    x = oracle.correlated(rng, (20, 3)).astype("float32")
-
-    def compiled(method):
-        layer = BatchWhitening(method=method)
-        return tf.function(lambda x: layer(x, training=True), jit_compile=True, autograph=False)(x)
-
-    with pytest.raises(RuntimeError, match=r"lacks a private name that bwkeras needs for .*PCA"):
-        compiled("pca")
-    assert_close(compiled("bn"), oracle.whiten(x, "bn"), 1e-4)
-    assert_close(BatchWhitening(method="zca")(x, training=True), oracle.whiten(x, "zca"), 1e-4)

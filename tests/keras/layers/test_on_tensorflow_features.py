@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support import features
-from tests.support.feature_oracle import DY, V, X
+from tests.support.feature_oracle import DY, V, X, each_traced
 
 pytestmark = pytest.mark.slow
 FEATURES = []
@@ -99,7 +99,8 @@ def a_deep_copy(layer):
     return {"y": copy.deepcopy(layer)(X)}
 
 
-@pytest.mark.parametrize("norm", features.NORMS)
-@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
+@each_traced(
+    FEATURES, by_method=["saved_without_custom_gradients", "forward_mode", "checked_numerics"]
+)
 def test_feature(feature, norm):
     features.check(norm, feature(features.build(norm)))

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from bwkeras.layers import BatchWhitening
 from tests.support import on_tensorflow as native
-from tests.support.oracle import METHODS
+from tests.support.oracle import TRACED_METHODS
 
 
 def operations(features, **arguments):
@@ -24,7 +24,7 @@ def test_the_graph_stops_growing_with_the_number_of_groups():
     assert len(operations(2048)) == len(operations(65_536)) < len(operations(1024)) < 1000
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TRACED_METHODS)
 def test_no_python_runs_inside_the_graph(method):
     assert [name for name in operations(20, method=method) if "PyFunc" in name] == []
 

@@ -13,7 +13,7 @@ from bwkeras.layers import SwitchableWhitening
 from tests.support import replicas
 from tests.support.linear_gan import assert_follows_numpy, linear_gan
 from tests.support.oracle import assert_close
-from tests.support.worker_tensorflow import step
+from tests.support.worker_tensorflow import ACROSS_WORKERS, step
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_multi_worker_strategy(tmp_path):
         for rank in (0, 1)
     ]
     results = replicas.run_workers("tests.support.worker_tensorflow", tmp_path, environments)
-    for scenario in replicas.SCENARIOS:
+    for scenario in ACROSS_WORKERS:
         replicas.assert_replicas(scenario, results[scenario])
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle
-from tests.support.harness import float64, in_every_mode, native, randomize, to_numpy
-from tests.support.oracle import METHODS
+from tests.support.harness import MODES, float64, in_every_mode, native, randomize, to_numpy
+from tests.support.oracle import DEFAULT, METHODS
 
 
 def assert_penalty_gradients(rng, x, mode, recovery="scale_shift", **arguments):
@@ -30,16 +30,16 @@ def assert_penalty_gradients(rng, x, mode, recovery="scale_shift", **arguments):
         oracle.assert_gradient(gradient, penalty, value, 1e-5)
 
 
-@in_every_mode("method", zip(METHODS), deal=True)
+@in_every_mode("method", zip(METHODS), [["pca"], [DEFAULT], ["cholesky"]], deal=True)
 def test_every_method(rng, method, mode):
     assert_penalty_gradients(
-        rng, oracle.correlated(rng, (12, 5)), mode, method=method, group_size=3
+        rng, oracle.correlated(rng, (12, 5)), mode, method=method, group_size=3, iterations=3
     )
 
 
-def test_coloring_with_channels_first(rng, mode):
+def test_coloring_with_channels_first(rng):
     x = oracle.correlated(rng, (3, 4, 5), axis=1)
-    assert_penalty_gradients(rng, x, mode, "coloring", method="zca", axis=1, group_size=2)
+    assert_penalty_gradients(rng, x, MODES[0], "coloring", method="zca", axis=1, group_size=2)
 
 
 @in_every_mode("eigenvalues", [[(1, 1, 1, 1)], [(3, 3, 0.5, 0.5)]], deal=True)

@@ -9,7 +9,7 @@ from sklearn.datasets import load_wine
 
 from bwkeras import layers
 from tests.support import family, oracle
-from tests.support.harness import run, to_numpy
+from tests.support.harness import BACKEND, MODES, run, to_numpy
 from tests.support.oracle import assert_close
 
 DEFAULTS = {
@@ -36,7 +36,7 @@ def test_in_half_precision(rng, policy, rounding):
     layer = layers.BatchWhitening(dtype=f"mixed_{policy}")
     x = oracle.correlated(rng, (512, 16)) * np.geomspace(0.5, 4000, 16)
     x = np.asarray(x, layer.compute_dtype).astype(float)
-    assert_close(run(layer, x).y, oracle.whiten(x, "itn-cor"), rounding)
+    assert_close(run(layer, x, mode=MODES[0]).y, oracle.whiten(x, "itn-cor"), rounding)
 
 
 def one_large_column():
@@ -45,6 +45,7 @@ def one_large_column():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "torch", reason="what is learned does not depend on the backend")
 @pytest.mark.parametrize("data", [one_large_column, lambda: load_wine(return_X_y=True)])
 def test_a_network_learns_from_a_raw_table(data):
     x, y = data()

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.linalg import block_diag
 
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle
 from tests.support.harness import (
+    BACKEND,
     MODES,
     float64,
     in_every_mode,
@@ -20,7 +22,7 @@ from tests.support.harness import (
     stepper,
     to_numpy,
 )
-from tests.support.oracle import ESTIMATES, METHODS, assert_close
+from tests.support.oracle import DEFAULT, ESTIMATES, METHODS, TRACED_METHODS, assert_close
 
 RECOVERIES = ("scale_shift", "coloring")
 FROZEN = ("training=False", "trainable=False")
@@ -55,9 +57,9 @@ def test_authors_layers(method, estimate, mode):
     assert_close(inferred, reference[f"{method}_{estimate}_inference"], 2e-4)
 
 
-def test_authors_pca_up_to_sign(mode):
-    reference = oracle.authors()
-    y = run(BatchWhitening(method="pca", group_size=4), reference["batches"][0], mode=mode).y
+def test_authors_pca_up_to_sign():
+    reference, layer = oracle.authors(), BatchWhitening(method="pca", group_size=4)
+    y = run(layer, reference["batches"][0], mode=MODES[0]).y
     assert_close(y * np.sign(np.sum(y * reference["pca_y"], axis=0)), reference["pca_y"], 2e-4)
 
 
@@ -66,9 +68,10 @@ def test_authors_pca_up_to_sign(mode):
     product(METHODS, ESTIMATES, RECOVERIES),
     # Each method derives G from Σ at inference. An averaged G is applied alike for them all.
     [
-        *zip(METHODS[::-1], cycle(["covariance"]), cycle(RECOVERIES)),
+        *zip(TRACED_METHODS[::-1], cycle(["covariance"]), cycle(RECOVERIES)),
         ("zca", "whitening", "coloring"),
     ],
+    deal=True,
     quick=1,
 )
 def test_every_combination(rng, method, estimate, recovery, mode):
@@ -109,40 +112,44 @@ SHAPES = [
 def test_shapes(rng, shape, axis, group_size, recovery, mode):
     x, dy = oracle.correlated(rng, shape, axis), rng.normal(size=shape)
     unknown = tuple(n if i == axis % len(shape) else None for i, n in enumerate(shape))
-    layer = BatchWhitening(axis, group_size=group_size, recovery=recovery)
+    layer = BatchWhitening(axis, group_size=group_size, iterations=2, recovery=recovery)
     weights = randomize(layer, unknown, rng)
-    arguments = {"method": "itn", "axis": axis, "group_size": group_size}
+    arguments = {"method": DEFAULT, "axis": axis, "group_size": group_size, "iterations": 2}
     # Only TensorFlow traces for unknown lengths, and XLA fills them in before it compiles.
-    for traced_for in [None, unknown] if mode == "graph" else [None]:
-        step = run(layer, x, dy, mode, shape=traced_for)
-        assert_matches_oracle(step, x, dy, weights, 1e-4, **arguments)
+    step = run(layer, x, dy, mode, shape=unknown)
+    assert_matches_oracle(step, x, dy, weights, 1e-4, **arguments)
 
 
-@in_every_mode("method", zip(METHODS), [["zca"], ["bn"]], deal=True)
-def test_channels_first_with_unknown_sizes_equals_channels_last(rng, method, mode):
-    x, dy = oracle.correlated(rng, (4, 5, 6, 7)), rng.normal(size=(4, 5, 6, 7))
-    first, last = (BatchWhitening(axis, method=method, group_size=4) for axis in (1, -1))
-    moved = run(first, *np.moveaxis([x, dy], -1, 2), mode, shape=(None, 7, None, None))
-    expected = run(last, x, dy, MODES[0])
-    assert_close(np.moveaxis(moved.y, 1, -1), expected.y, 1e-4)
-    assert_close(np.moveaxis(moved.dx, 1, -1), expected.dx, 1e-4)
-    for ours, theirs in zip(statistics(first), statistics(last), strict=True):
-        assert_close(ours, theirs, 1e-5)
+@in_every_mode("method", zip(METHODS), [["bn"], ["zca"]], deal=True)
+def test_channels_first_with_unknown_sizes(rng, method, mode):
+    x, dy = oracle.correlated(rng, (4, 7, 5, 6), 1), rng.normal(size=(4, 7, 5, 6))
+    layer = BatchWhitening(1, momentum=0, method=method, group_size=4)
+    weights = randomize(layer, unknown := (None, 7, None, None), rng)
+    step = run(layer, x, dy, mode, shape=unknown)
+    assert_matches_oracle(step, x, dy, weights, 1e-4, method=method, axis=1, group_size=4)
+
+    rows, (mean, stack) = np.moveaxis(x, 1, -1).reshape(-1, 7), statistics(layer)
+    blocks = oracle.blocks(oracle.covariance_of(rows) + 1e-3 * np.eye(7), stack.shape[-1])
+    assert_close(mean, rows.mean(0), 1e-5)
+    assert_close(block_diag(*stack)[:7, :7], block_diag(*blocks), 1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("center", "scale"), [(False, False), (True, False), (False, True)])
-@pytest.mark.parametrize("recovery", RECOVERIES)
-def test_partial_recovery(rng, center, scale, recovery):
+@in_every_mode(
+    "recovery, center, scale",
+    [(recovery, *each) for recovery in RECOVERIES for each in [(0, 0), (1, 0), (0, 1)]],
+    [("scale_shift", 1, 0), ("coloring", 0, 1)],
+    deal=True,
+)
+def test_partial_recovery(rng, recovery, center, scale, mode):
     x, dy = oracle.correlated(rng, (30, 5)), rng.normal(size=(30, 5))
-    layer = BatchWhitening(center=center, scale=scale, method="zca", recovery=recovery)
+    layer = BatchWhitening(center=bool(center), scale=bool(scale), method="zca", recovery=recovery)
     weights = randomize(layer, x.shape, rng)
     assert list(weights) == ["gamma"] * scale + ["beta"] * center
-    assert_matches_oracle(run(layer, x, dy), x, dy, weights, 1e-4, method="zca")
+    assert_matches_oracle(run(layer, x, dy, mode), x, dy, weights, 1e-4, method="zca")
 
 
 @pytest.mark.slow
-@settings(max_examples=8)
+@settings(max_examples=2 if BACKEND == "jax" else 8)  # JAX compiles each example.
 @given(seed=st.integers(0, 2**32 - 1), axis=st.sampled_from([1, -1]), features=st.integers(1, 70))
 def test_bn_equals_batch_normalization(seed, axis, features):
     rng = np.random.default_rng(seed)
@@ -151,7 +158,7 @@ def test_bn_equals_batch_normalization(seed, axis, features):
     weights = randomize(ours, x.shape, rng)
     theirs.build(x.shape)
     theirs.set_weights([*weights.values(), *theirs.get_weights()[2:]])
-    step, expected = run(ours, x), run(theirs, x)
+    step, expected = (run(layer, x, mode=MODES[0]) for layer in (ours, theirs))
     assert_close(step.y, expected.y, 2e-5)
     assert_close(step.dx, expected.dx, 2e-5)
     assert_close(step.d_weights, expected.d_weights, 2e-5)
@@ -160,7 +167,8 @@ def test_bn_equals_batch_normalization(seed, axis, features):
     assert_close(variance, theirs.moving_variance.numpy(), 2e-5)
 
 
-@in_every_mode("method", zip(METHODS), deal=True)
+# Under XLA, PCA and ZCA have solvers of their own, whose stopping rules depend on the dtype.
+@in_every_mode("method", zip(METHODS), [["pca"], [DEFAULT], ["zca"]], deal=True)
 def test_float64_policy(rng, method, mode):
     x, dy = oracle.correlated(rng, (30, 6)), rng.normal(size=(30, 6))
     with float64():
@@ -173,11 +181,16 @@ def test_float64_policy(rng, method, mode):
     assert_matches_oracle(step, x, dy, weights, 1e-9, method=method, group_size=4, epsilon=0.1)
 
 
-@in_every_mode("method, how", product(METHODS, FROZEN), [("zca", FROZEN[0]), ("itn", FROZEN[1])])
+@in_every_mode(
+    "method, how",
+    product(METHODS, FROZEN),
+    list(zip(["zca", DEFAULT], FROZEN, strict=True)),
+    deal=True,
+)
 def test_frozen_layer_uses_and_keeps_its_statistics(rng, method, how, mode):
     seen, x, dy = (oracle.correlated(rng, (40, 4)) for _ in range(3))
     layer = BatchWhitening(momentum=0, method=method)
-    layer(seen.astype("float32"), training=True)
+    run(layer, seen, mode=MODES[0])
     before = statistics(layer)
     layer.trainable = how != "trainable=False"
     step = run(layer, x, dy, mode, training=how != "training=False")
@@ -187,13 +200,12 @@ def test_frozen_layer_uses_and_keeps_its_statistics(rng, method, how, mode):
     np.testing.assert_equal(statistics(layer), before)
 
 
-@in_every_mode("method", zip(METHODS), [["itn"]])
-def test_both_calls_of_a_shared_layer_update_it(rng, method, mode):
+def test_both_calls_of_a_shared_layer_update_it(rng, mode):
     left, right = oracle.correlated(rng, (30, 3)), 5 + oracle.correlated(rng, (30, 3))
-    layer, pair = BatchWhitening(method=method), keras.Input((2, 3))
+    layer, pair = BatchWhitening(), keras.Input((2, 3))
     siamese = keras.Model(pair, keras.ops.stack([layer(pair[:, i]) for i in (0, 1)], axis=1))
     step = run(siamese, np.stack([left, right], axis=1), mode=mode)
-    assert_close(step.y, np.stack([oracle.whiten(x, method) for x in (left, right)], axis=1), 1e-4)
+    assert_close(step.y, np.stack([oracle.whiten(x, DEFAULT) for x in (left, right)], axis=1), 1e-4)
     orders = [0.09 * a.mean(0) + 0.1 * b.mean(0) for a, b in [(left, right), (right, left)]]
     assert any(np.allclose(layer.moving_mean.numpy(), mean, atol=1e-5) for mean in orders)
 

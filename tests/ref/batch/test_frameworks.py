@@ -8,7 +8,7 @@ import torch
 
 import bwref
 from tests.support import oracle
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, METHODS, assert_close
 from tests.support.versions import jax_float64
 
 
@@ -27,11 +27,18 @@ def everything(x, dy, method):
     }
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("float64", 1e-7)])
-@pytest.mark.parametrize("library", ["jax.jit", "torch"])
-@pytest.mark.parametrize("method", METHODS)
+# JAX compiles for seconds, and the Keras layer's tests give it every method.
+CASES = [
+    *(("torch", method, dtype) for method in METHODS for dtype in ("float32", "float64")),
+    ("jax.jit", DEFAULT, "float32"),
+    ("jax.jit", "zca", "float64"),
+]
+
+
+@pytest.mark.parametrize(("library", "method", "dtype"), CASES)
 @pytest.mark.slow
-def test_results_stay_in_their_library(rng, method, library, dtype, tolerance):
+def test_results_stay_in_their_library(rng, library, method, dtype):
+    tolerance = 2e-4 if dtype == "float32" else 1e-7
     x, dy = oracle.correlated(rng, (40, 6)).astype(dtype), rng.normal(size=(40, 6)).astype(dtype)
     with jax_float64(dtype == "float64"):
         if library == "torch":

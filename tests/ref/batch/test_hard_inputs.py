@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_sample_image
@@ -9,7 +10,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 
 import bwref
 from bwref.internal import DefaultNamespace
-from tests.support import hard_inputs, oracle
+from tests.support import fused, hard_inputs, oracle
 from tests.support.hard_inputs import CHECKS, EPSILON, assert_bounded, randn
 from tests.support.oracle import METHODS, assert_close
 from tests.support.strategies import degenerate_batches
@@ -31,8 +32,10 @@ def whitener(method, epsilon=EPSILON, iterations=5):
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("method", METHODS)
-def test_hard_input(method, check):
-    check(whitener(method), method, wide=True)
+@pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])
+def test_hard_input(library, method, check, monkeypatch):
+    monkeypatch.setenv("BWREF_KERNELS", "portable")  # The fused passes have folders of their own.
+    check(fused.whitener(library.asarray, method), method, wide=True)
 
 
 @pytest.mark.parametrize("iterations", [12, 20, 30])
@@ -49,14 +52,14 @@ def test_itn_converges_to_zca(rng, iterations):
     epsilon=st.sampled_from([1e-3, 1e-5, 1e-12]),
 )
 def test_degenerate_batches(method, iterations, x, epsilon):
-    assert_bounded(*whitener(method, epsilon, iterations)(x))
+    assert_bounded(x, *whitener(method, epsilon, iterations)(x), epsilon)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_many_samples_of_few_values(method):
     # Their rounding errors add up instead of cancelling.
     x = 1e4 * np.tile(randn(3, 16), (100_000, 1))
-    assert_bounded(*whitener(method)(x))
+    assert_bounded(x, *whitener(method)(x))
 
 
 @pytest.fixture(params=["rounded", "truncated"])
@@ -78,7 +81,7 @@ def tf32(monkeypatch, request):
 @settings(max_examples=max(50, settings.default.max_examples))
 @given(x=degenerate_batches(st.sampled_from([2, 17, 200, 5000]), st.integers(1, 64)))
 def test_degenerate_batches_under_emulated_tf32(tf32, method, x):
-    assert_bounded(*whitener(method)(x))
+    assert_bounded(x, *whitener(method)(x))
 
 
 @pytest.mark.parametrize("method", ["zca", "cholesky", "itn"])
@@ -116,7 +119,7 @@ def test_zca_by_products_on_hard_input(by_products, check):
 @given(x=degenerate_batches(st.sampled_from([1, 2, 3, 17, 200]), st.integers(1, 64)))
 def test_zca_by_products_on_degenerate_batches(by_products, dtype, x):
     y, pullback = bwref.whiten_vjp(x.astype(dtype), "zca", epsilon=0)
-    assert_bounded(y, pullback(np.cos(x)))
+    assert_bounded(x, y, pullback(np.cos(x)), epsilon=0)
 
 
 @pytest.mark.parametrize("condition", [1, 1e3, 1e6])
@@ -131,7 +134,7 @@ def test_zca_by_products_is_exact(by_products, rng, condition):
 def test_no_ridge_on_a_dead_feature(method):
     x = randn(50, 4) * [1, 0, 2, 3]
     y, dx = whitener(method, epsilon=0)(x)
-    assert_bounded(y, dx)
+    assert_bounded(x, y, dx, epsilon=0)
     if method != "itn":
         assert_close(np.sort(y.var(axis=0)), [0, 1, 1, 1], 1e-4)
 

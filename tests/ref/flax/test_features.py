@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from bwref.flax import BatchWhitening
 from tests.support import feature_oracle, oracle
-from tests.support.feature_oracle import DY, NORMS, V, X
+from tests.support.feature_oracle import DY, V, X
 from tests.support.oracle import assert_close
 
 pytestmark = pytest.mark.slow
@@ -166,8 +166,7 @@ def a_checkpoint(make):
     return then_eval({}, pickle.loads(pickle.dumps(restored)))
 
 
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
+@feature_oracle.each_traced(FEATURES, by_method=["an_axis_of_shard_map"])
 def test_feature(feature, norm):
     feature_oracle.check(norm, feature(maker(norm)))
 
@@ -230,6 +229,7 @@ def test_the_default_ignores_units_and_has_batch_norms_epsilon(rng):
     for units in 10 ** rng.uniform(0, 8, (5, 12)):
         module = BatchWhitening(12, momentum=0, rngs=nnx.Rngs(0))
         for infers in (False, True):
-            assert_close(module(x * units, infers), oracle.whiten(x, "itn-cor", epsilon=0), 1e-4)
+            y = nnx.jit(type(module).__call__, static_argnums=2)(module, x * units, infers)
+            assert_close(y, oracle.whiten(x, "itn-cor", epsilon=0), 1e-4)
     small, control = 1e-3 * x[:, :1], nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     assert_close(BatchWhitening(1, rngs=nnx.Rngs(0))(small), control(small), 1e-4)

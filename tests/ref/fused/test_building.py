@@ -1,6 +1,7 @@
 """Wheels with and without a compiler, XLA's own header, and the sanitizers."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -23,8 +24,17 @@ def run(*command, cwd, **variables):
     return result.stdout
 
 
-@pytest.mark.parametrize("compiler", ["c++", "no-such-compiler"])
-def test_a_wheel(compiler, tmp_path):
+# The installation has just compiled these sources, so a stand-in hands over its libraries.
+COPY = f"""
+import pathlib, shutil, sys
+target = pathlib.Path(sys.argv[sys.argv.index("-o") + 1])
+shutil.copy(pathlib.Path({str(compiling.BUILT)!r}, target.name), target)
+"""
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_a_wheel(has_compiler, tmp_path):
+    compiler = shlex.join([sys.executable, "-c", COPY]) if has_compiler else "no-such-compiler"
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, tmp_path)
     for name in ("bwref", "bwkeras"):
@@ -39,7 +49,7 @@ def test_a_wheel(compiler, tmp_path):
     )
     place, name, reason = run(sys.executable, "-c", program, cwd=installed).split(maxsplit=2)
     assert Path(place).is_relative_to(installed)
-    if compiler == "c++":
+    if has_compiler:
         assert name == f"cpu-{library.instruction_sets()[0]}"
         assert not wheel.name.endswith("-any.whl")
     else:
@@ -96,6 +106,10 @@ def test_the_structures_are_xlas(tmp_path):
     run("c++", "-std=c++17", "-fsyntax-only", *folders, "same.cc", cwd=tmp_path)
 
 
+# Which memory the passes touch depends on shapes and threads, and not on the values or the method.
+SANITIZED = "not degenerate and (itn-cor or not (test_hard_input or test_small_matrices))"
+
+
 @pytest.mark.parametrize("lanes", compiling.LANES.values())
 def test_under_the_sanitizers(lanes, tmp_path):
     """Without an instruction set's flags, so that any machine checks the code of every width."""
@@ -106,7 +120,7 @@ def test_under_the_sanitizers(lanes, tmp_path):
     program = (
         "import pathlib, sys, pytest; from bwref._passes.cpu import compiling\n"
         f"compiling.BUILT = pathlib.Path({str(tmp_path)!r})\n"
-        "sys.exit(pytest.main(['-qsx', 'tests/ref/fused/test_numpy.py']))"
+        f"sys.exit(pytest.main(['-qsx', 'tests/ref/fused/test_numpy.py', '-k', {SANITIZED!r}]))"
     )
     output = run(
         sys.executable, "-c", program, cwd=ROOT, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0"

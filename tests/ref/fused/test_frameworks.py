@@ -16,7 +16,7 @@ import bwref
 from bwref._passes.cpu import library
 from bwref.torch import BatchWhitening
 from tests.support import fused, hard_inputs, oracle, passes_contract
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, assert_close
 
 jax.config.update("jax_num_cpu_devices", 2)
 
@@ -30,13 +30,20 @@ def whiten(x):
     return bwref.whiten(x, "itn", iterations=2)
 
 
-@pytest.mark.parametrize("case", [*passes_contract.CASES, *fused.LARGE], ids=str)
+CASES = [*passes_contract.CASES, *fused.LARGE]
+
+
+# The kernels are those of `test_numpy`. JAX compiles each call, so it gets each kind of call once.
 @pytest.mark.parametrize(
-    "convert",
-    [torch.asarray, pytest.param(jnp.asarray, marks=pytest.mark.slow)],
-    ids=["torch", "jax"],
+    ("library", "case"),
+    [
+        *(("torch", case) for case in CASES),
+        *(pytest.param("jax", CASES[i], marks=pytest.mark.slow) for i in (5, 7, 12)),
+    ],
+    ids=str,
 )
-def test_contract(convert, case):
+def test_contract(library, case):
+    convert = torch.asarray if library == "torch" else jnp.asarray
     with mock.patch.dict("os.environ", BWREF_KERNELS="cpu"):
         fused.check_contract(convert, case)
 
@@ -46,12 +53,21 @@ def test_any_shape_stride_and_alignment(instruction_set, case, place):
     fused.check_contract(lambda x: torch.from_numpy(place(x)), case)
 
 
+@jax.jit
+def step_on_jax(x, dy):
+    y, pullback = jax.vjp(lambda x: bwref.whiten(x, DEFAULT, epsilon=hard_inputs.EPSILON), x)
+    return y, *pullback(dy)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A batch of")
 @pytest.mark.parametrize("check", hard_inputs.CHECKS)
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("convert", [np.asarray, torch.asarray], ids=["numpy", "torch"])
-def test_the_portable_passes_hold_the_hard_inputs_too(convert, method, check, monkeypatch):
-    monkeypatch.setenv("BWREF_KERNELS", "portable")
-    check(fused.whitener(convert, method), method, True)
+def test_hard_input_where_xla_has_the_small_matrices(check):
+    def whiten(x, dy=None):
+        dy = np.random.default_rng(2).normal(size=x.shape) if dy is None else dy
+        return jax.device_get(step_on_jax(np.float32(x), np.float32(dy)))
+
+    check(whiten, DEFAULT, wide=False)
 
 
 def test_a_step_is_seven_calls_on_pytorchs_threads_and_saves_no_copy(rng):
@@ -78,7 +94,7 @@ def test_a_batched_upstream_gradient(x):
         )
 
 
-@pytest.mark.parametrize("method", ["itn", "zca"])
+@pytest.mark.parametrize("method", [DEFAULT, "zca"])
 def test_second_derivatives_reach_the_weights(x, method):
     def penalty_gradients(dtype):
         module = BatchWhitening(6, method=method, group_size=4, dtype=dtype)
@@ -109,6 +125,7 @@ def test_a_change_of_the_input_before_the_backward_pass_is_refused(x):
         y.sum().backward()
 
 
+@pytest.mark.slow
 def test_jax_runs_compiled_code_on_one_cpu_and_nowhere_else(x):
     step = jax.jit(jax.value_and_grad(lambda x: jnp.sin(whiten(x)).sum()))
     calls = step.lower(x).compile().as_text().count('custom_call_target="bwref_')

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 import bwref
 from tests.support import fused, hard_inputs, oracle, passes_contract
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, METHODS, assert_close
 from tests.support.strategies import degenerate_batches
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -36,10 +36,10 @@ def test_hard_input(method, check):
     check(fused.whitener(np.asarray, method), method, True)
 
 
-@pytest.mark.parametrize("method", ["itn", "zca"])
+@pytest.mark.parametrize("method", [DEFAULT, "zca"])
 @given(x=degenerate_batches(st.sampled_from([32, 1500]), st.sampled_from([16, 64])))
 def test_degenerate_batches(method, x):
-    hard_inputs.assert_bounded(*fused.whitener(np.asarray, method)(x))
+    hard_inputs.assert_bounded(x, *fused.whitener(np.asarray, method)(x))
 
 
 def test_sorted_data_and_an_outlier_in_the_first_row(rng):

@@ -28,6 +28,8 @@ CASES = {
     "group": ((5, 19), {}),
     "compiled": ((5, 19), {"iterations": 1}),
     "penalty": ((5, 0, 19), {"method": "zca"}),
+    # In float32 the fused passes run, and second derivatives must fall back in every process alike.
+    "penalty in float32": ((5, 0, 19), {}),
 }
 
 
@@ -45,13 +47,13 @@ class Network(nn.Module):
 
 def train(name, model, rows, scale=1):
     """Two steps. DistributedDataParallel averages gradients, which ``scale`` makes a sum."""
-    generator = torch.Generator().manual_seed(1)
+    generator, dtype = torch.Generator().manual_seed(1), next(model.parameters()).dtype
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     for _ in range(2):
-        x, dy = (torch.randn(24, n, 5, generator=generator).double()[rows] for n in (3, 6))
+        x, dy = (torch.randn(24, n, 5, generator=generator).to(dtype)[rows] for n in (3, 6))
         mask = (torch.rand(24, 5, generator=generator) < 0.8)[rows] if name == "masked" else None
         loss = ((y := model(x.requires_grad_(), mask)) * dy).sum()
-        if name == "penalty":
+        if name.startswith("penalty"):
             loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum() / 100
         optimizer.zero_grad()
         (scale * loss).backward()
@@ -96,7 +98,8 @@ def work(rank, folder):
             if name == "compiled":
                 model.compile(fullgraph=True, backend="aot_eager")
             rows = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
-            parallel = DistributedDataParallel(model.double(), process_group=group)
+            model = model if "float32" in name else model.double()
+            parallel = DistributedDataParallel(model, process_group=group)
             results[name] = train(name, parallel, rows, len(sizes))
     results |= sharded()
     if rank == 0:
@@ -123,11 +126,12 @@ def test_shards_give_what_one_device_does(results, name):
     sizes, arguments = CASES[name]
     ys, dxs, states = zip(*(each[name] for each in results[: len(sizes)]), strict=True)
     y, dx, state = train(name, Network(**arguments).double(), slice(None))
-    assert_close(torch.cat(ys), y, 1e-9)
-    assert_close(torch.cat(dxs), dx, 1e-9)
+    tolerance = 1e-3 if "float32" in name else 1e-9
+    assert_close(torch.cat(ys), y, tolerance)
+    assert_close(torch.cat(dxs), dx, tolerance)
     for each in states:
         for pair in zip(each, state, strict=True):
-            assert_close(*pair, 1e-9)
+            assert_close(*pair, tolerance)
 
 
 def test_an_unsynchronized_module_goes_by_its_own_batch(results):

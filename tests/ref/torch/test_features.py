@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from bwref.torch import BatchWhitening
 from tests.support import feature_oracle
 from tests.support.feature_oracle import NORMS
+from tests.support.oracle import DEFAULT
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
@@ -284,7 +285,6 @@ def exported_strictly(module):
     return first_order(torch.export.export(module, (2 * X,), strict=True).module())
 
 
-@slow_feature
 def onnx(module):
     state = copy.deepcopy(module.state_dict())
     model = nn.Sequential(forgetful(module)).eval()
@@ -297,18 +297,30 @@ def onnx(module):
     return {"y": np.concatenate([session.run(None, {"input": x})[0] for x in parts])[:4]}
 
 
+slow_feature(onnx)
+
+
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize(
-    "feature",
-    [*FEATURES, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)],
-    ids=lambda feature: feature.__name__,
-)
+@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
 def test_feature(feature, norm):
     check(norm, feature(build(norm)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("norm", ["control", "itn", "zca"])
+@feature_oracle.each_traced(SLOW, by_method=["compiled", "exported_in_training"])
+def test_traced_feature(feature, norm):
+    check(norm, feature(build(norm)))
+
+
+# An export holds G and no decomposition, but "bn" has a layout of its own.
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["bn", "zca"])
+def test_onnx_of_other_methods(norm):
+    check(norm, onnx(build(norm)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", [DEFAULT, "zca"])
 def test_inductor(norm):
     torch.compiler.reset()
     module = forgetful(build(norm))

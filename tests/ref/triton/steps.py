@@ -1,10 +1,11 @@
 """The kernels of a training step, which are listed and not run.
 
-`python -m tests.ref.triton.steps` compiles them for two GPUs without needing one.
+`python -m tests.ref.triton.steps [ITERATIONS]` compiles them for two GPUs without needing one.
 """
 
 import math
 import os
+import sys
 from unittest import mock
 
 import torch
@@ -76,14 +77,18 @@ def compiled(launch, capability):
     return triton.compile(source, GPUTarget("cuda", capability, 32), launch.options)
 
 
-def main():
-    # The most shared memory that every GPU of each kind gives a program.
-    for capability, shared in ((80, 99 * 1024), (90, 227 * 1024)):
-        default, narrow = (
-            listed((32, 128, 8, 8), dtype=x) for x in (torch.float32, torch.bfloat16)
-        )
-        odd = listed((32, 25, 7, 7), 10, channels_last=False, masked=True, estimate="whitening")
-        for launch in default[0] + narrow[0] + odd[0]:
+def main(iterations):
+    """Print each kernel's shared memory, which must fit what every GPU of its kind gives."""
+    shape = (32, 128, 8, 8)
+    odd = {"channels_last": False, "masked": True, "estimate": "whitening"}
+    narrow = listed(shape, dtype=torch.bfloat16, iterations=iterations)[0]
+    others = narrow + listed((32, 25, 7, 7), 10, iterations=iterations, **odd)[0]
+    # Ampere has the least to give, so it always gets the default step as it is.
+    for capability, shared, launches in (
+        (80, 99 * 1024, listed(shape)[0] + others),
+        (90, 227 * 1024, listed(shape, iterations=iterations)[0] + others),
+    ):
+        for launch in launches:
             kernel = compiled(launch, capability)
             assert kernel.asm["cubin"]
             assert kernel.metadata.shared <= shared
@@ -91,4 +96,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 5)

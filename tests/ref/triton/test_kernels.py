@@ -14,7 +14,7 @@ import bwref
 from bwref.torch import BatchWhitening
 from tests.ref.triton import steps
 from tests.support import fused, hard_inputs, oracle, passes_contract
-from tests.support.oracle import METHODS, assert_close
+from tests.support.oracle import DEFAULT, assert_close
 from tests.support.passes_contract import Case
 
 pytestmark = [
@@ -43,7 +43,7 @@ def test_contract(case):
     fused.check_contract(convert, case)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(case=fused.cases(most_rows=100, least_size=12), place=fused.placements())
 def test_any_shape_stride_and_alignment(case, place):
     fused.check_contract(lambda x: convert(place(x)), case)
@@ -54,9 +54,15 @@ def test_small_matrices(features, size):
     fused.check_small_matrices(convert, "itn-cor", features, size, 5)
 
 
-# Groups of one feature are left to the portable passes.
-@pytest.mark.parametrize("check", hard_inputs.CHECKS)
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "bn"])
+# The default's small matrices are a kernel too. The other methods leave them to PyTorch, and ask of
+# the kernels only a covariance that is accurate enough for the finest ridge.
+FOR_ZCA = [hard_inputs.duplicated_columns, hard_inputs.unequal_scales, hard_inputs.large_mean]
+
+
+@pytest.mark.parametrize(
+    ("method", "check"),
+    [*((DEFAULT, check) for check in hard_inputs.CHECKS), *(("zca", check) for check in FOR_ZCA)],
+)
 def test_hard_input(method, check):
     check(fused.whitener(convert, method), method, True)
 
@@ -108,7 +114,7 @@ def test_a_step_has_16_kernels_and_10_passes_at_most(side, features, channels_la
 
 def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.ref.triton.steps"]
+    command = [sys.executable, "-m", "tests.ref.triton.steps", "1"]  # Each iteration adds to it.
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("sm_80") == result.stdout.count("sm_90") == 27

@@ -1,0 +1,78 @@
+"""A step decides once, and is short. These count calls, so the machine's load plays no part."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import bwref
+from bwref._batch import plan
+from bwref._passes.cpu import library
+from bwref.torch import BatchWhitening
+from tests.support import oracle
+from tests.support.oracle import DEFAULT, assert_close
+
+PACKAGE = Path(bwref.__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def _afresh(monkeypatch):
+    monkeypatch.delenv("BWREF_KERNELS", raising=False)
+    monkeypatch.setattr(plan, "_plans", {})
+
+
+def stacks_of(function):
+    """For each Python call that ``function`` makes, the code on the stack, innermost first."""
+    stacks = []
+
+    def record(frame, event, _):
+        if event == "call":
+            stacks.append([])
+            while frame:
+                stacks[-1].append(frame.f_code)
+                frame = frame.f_back
+
+    before = sys.getprofile()
+    sys.setprofile(record)
+    try:
+        function()
+    finally:
+        sys.setprofile(before)
+    return stacks
+
+
+def test_a_step_makes_300_calls_at_most_and_is_7_frames_from_its_first_product():
+    module, x, dy = BatchWhitening(128), torch.randn(64, 128).requires_grad_(), torch.randn(64, 128)
+    module(x).backward(dy)
+    stacks = stacks_of(lambda: module(x).backward(dy))
+    assert len(stacks) <= 300
+
+    first = next(stack for stack in stacks if stack[0] is library.Call.run.__code__)
+    ours = [code.co_name for code in first if Path(code.co_filename).is_relative_to(PACKAGE)]
+    assert len(ours) <= 7, ours
+
+
+def test_a_plan_is_reused_until_the_settings_the_shape_or_the_switch_change(rng, monkeypatch):
+    module, real = BatchWhitening(6), library.Call.run
+
+    def step(rows):
+        """Check a step on a new batch. Return whether it made a plan, and whether it ran C++."""
+        x = torch.tensor(oracle.correlated(rng, (rows, 6)), dtype=torch.float32)
+        mean = module.running_mean.lerp(x.mean(0), module.momentum)
+        with (
+            mock.patch.object(plan, "choose", wraps=plan.choose) as choose,
+            mock.patch.object(library.Call, "run", autospec=True, side_effect=real) as run,
+        ):
+            y = module(x).detach()
+        assert_close(y, oracle.whiten(x, DEFAULT, epsilon=1e-5), 1e-4)
+        assert_close(module.running_mean, mean, 1e-5)
+        return choose.called, run.called
+
+    assert [step(40), step(40)] == [(True, True), (False, True)]
+    module.momentum = 0.75
+    step(40)
+    assert [step(30), step(40)] == [(True, True), (False, True)]
+    monkeypatch.setenv("BWREF_KERNELS", "portable")
+    assert [step(40), step(40)] == [(True, False), (False, False)]
