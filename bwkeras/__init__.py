@@ -1,11 +1,14 @@
 """Batch whitening as Keras 3 layers, on TensorFlow, JAX and PyTorch.
 
 Importing this package registers its layers, so that ``keras.models.load_model`` finds them.
+Keras itself is imported only on first use, so that ``bwkeras --help`` need not wait for it.
 """
 
 import importlib as _importlib
 import sys as _sys
 from typing import TYPE_CHECKING
+
+import wrapt as _wrapt
 
 from bwkeras import _startup
 
@@ -53,7 +56,7 @@ else:
         _startup.publish(_home, _home)
 
     def __getattr__(name: str) -> object:
-        """Import each name on first use, and Keras with it: see `_startup`."""
+        """Import each name on first use, and Keras with it."""
         if name not in (*__all__, *_HOMES):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _startup.import_keras()
@@ -64,8 +67,11 @@ else:
         return sorted({*globals(), *__all__})
 
 
-# Pickles of the first release name the private modules that held its functions.
-_FORMER = "_diagnosis.sampling _surgery.converting _surgery.freezing _surgery.recalibrating"
-_sys.modules.update({f"{__name__}.{name}": _sys.modules[__name__] for name in _FORMER.split()})
-
-_startup.register_with_keras()
+# Register the layers now if Keras is there, and otherwise as soon as it is. `models` waits for
+# `layers` and not for Keras, since it may be the import of `layers` that brings Keras in.
+if "keras" in _sys.modules:
+    _startup.import_keras()
+_wrapt.register_post_import_hook(lambda _: _importlib.import_module("bwkeras.layers"), "keras")
+_wrapt.register_post_import_hook(
+    lambda _: _importlib.import_module("bwkeras.models"), "bwkeras.layers"
+)

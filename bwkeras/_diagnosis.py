@@ -17,8 +17,10 @@ from bwkeras._surgery.convert import convert
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref.internal import diagnosis
 
-Report, LayerReport = diagnosis.Report, diagnosis.LayerReport
-Candidate, Suggestion = diagnosis.Candidate, diagnosis.Suggestion
+Report = diagnosis.Report
+LayerReport = diagnosis.LayerReport
+Candidate = diagnosis.Candidate
+Suggestion = diagnosis.Suggestion
 
 # The pickles of version 0.1 look for those classes in these modules.
 for _module in ("report", "findings", "advice"):
@@ -30,7 +32,7 @@ _KEPT_EXAMPLES = 2**14
 
 def diagnose(
     model: keras.Model, data: Any, *, batch_size: int, num_batches: int = 16, rng: Any = 0
-) -> diagnosis.Report:
+) -> Report:
     """Measure what each ``BatchNormalization`` and `BatchWhitening` layer of a model sees.
 
     The model runs eagerly on random batches, with dropout off and its moving statistics, and once
@@ -88,7 +90,7 @@ def diagnose(
 
 @diagnosis.follow.register(keras.Model)
 def _follow(
-    model: keras.Model, reports: Sequence[diagnosis.LayerReport], data: Any, recovery: str
+    model: keras.Model, reports: Sequence[LayerReport], data: Any, recovery: str
 ) -> keras.Model:
     changes = diagnosis.changes(reports, KerasAdapter(model), norms_of(model))
     if not changes:

@@ -1,11 +1,6 @@
-"""When Keras is imported, and when the layers are registered with it.
-
-`python -m bwkeras --help` imports this package and must not wait for a framework. Yet after
-`import bwkeras`, Keras must know the layers, whichever of the two was imported first.
-"""
+"""Importing Keras with a helpful error, and giving classes a module name that will not move."""
 
 import importlib
-import sys
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -24,7 +19,7 @@ def import_keras() -> None:
         if not hasattr(keras, "ops"):
             raise ImportError(f"found Keras {keras.__version__}")
     except ImportError as error:
-        if str(error).startswith("bwkeras "):  # It comes from the hook below, and says enough.
+        if str(error).startswith("bwkeras "):  # Our own import hook raised it, with advice.
             raise
         message = f"bwkeras needs Keras 3 and one of its backends ({error}). {_ADVICE}"
         raise ImportError(message) from error
@@ -43,15 +38,3 @@ def publish(home: str, package: str, names: Sequence[str] | None = None) -> None
                 value.__module__ = package
 
     wrapt.register_post_import_hook(rename, home)
-
-
-def register_with_keras() -> None:
-    """Import the registered classes now if Keras is there, and otherwise as soon as it is."""
-    if "keras" in sys.modules:
-        import_keras()
-    # In two steps, since it may be the import of `layers` itself that brings Keras in, and `models`
-    # must then wait until that is complete.
-    wrapt.register_post_import_hook(lambda _: importlib.import_module("bwkeras.layers"), "keras")
-    wrapt.register_post_import_hook(
-        lambda _: importlib.import_module("bwkeras.models"), "bwkeras.layers"
-    )

@@ -68,7 +68,7 @@ __all__ = [
 for _name in set(__all__) - {"losses"}:
     globals()[_name].__module__ = __name__
 
-# Pickles of the first release name the private modules that held them then.
-_FORMER = "diversity estimator moments recovery running snd spectrum variance_shift whiten"
-_sys.modules.update({f"{__name__}._{name}": _sys.modules[__name__] for name in _FORMER.split()})
+# Objects in pickles of format 1 name the private modules that held their classes then.
+for _name in ("diversity", "estimator", "moments", "running", "snd", "variance_shift"):
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]
 _sys.modules[f"{__name__}._settings"] = _settings

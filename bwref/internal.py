@@ -1,8 +1,9 @@
 """What bwkeras may use of bwref besides its public names. It can change in any release."""
 
+# ruff: noqa: F401
+
 from bwref._analysis.diversity import extended
 from bwref._analysis.scores import frechet_distance, inception_score
-from bwref._analysis.snd import disturbance
 from bwref._analysis.spectrum import eigenvalues
 from bwref._arrays.checks import (
     MAX_ENTRIES,
@@ -19,9 +20,9 @@ from bwref._arrays.namespaces import Array, DefaultNamespace, Namespace, namespa
 from bwref._arrays.replicas import Replicas, torch_replicas
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD, method_after_loading
-from bwref._batch.recovery import check_coloring, matching_recovery
+from bwref._batch.recovery import check_coloring
 from bwref._batch.remembered import RememberedWhitening
-from bwref._batch.running import MovingAverage, estimated_whitening, state_of
+from bwref._batch.running import MovingAverage, estimated_whitening
 from bwref._batch.settings import (
     Settings,
     checked_once,
@@ -35,7 +36,6 @@ from bwref._fitted.fixed_shape import Form
 from bwref._fitted.options import Options
 from bwref._fitted.sources import is_array
 from bwref._matrices.methods import METHODS, canonical_name
-from bwref._matrices.solve import solve
 from bwref._passes import apply_per_example
 from bwref._tools import (
     adapter,
@@ -50,65 +50,3 @@ from bwref._tools import (
 )
 from bwref._tools.affine import Affine, warn_of_growth
 from bwref._variants import group, instance, switchable
-
-__all__ = [
-    "DEFAULT_METHOD",
-    "MAX_ENTRIES",
-    "METHODS",
-    "Affine",
-    "Array",
-    "DefaultNamespace",
-    "Form",
-    "Groups",
-    "Layout",
-    "MovingAverage",
-    "Namespace",
-    "Options",
-    "RememberedWhitening",
-    "Replicas",
-    "Settings",
-    "adapter",
-    "apply_per_example",
-    "as_array",
-    "canonical_name",
-    "check_axes",
-    "check_axis",
-    "check_choice",
-    "check_coloring",
-    "check_count",
-    "check_number",
-    "checked_once",
-    "checking",
-    "choosing",
-    "comparison",
-    "converting",
-    "diagnosis",
-    "disturbance",
-    "eigenvalues",
-    "estimated_whitening",
-    "extended",
-    "few_samples_for_layer",
-    "few_samples_message",
-    "frechet_distance",
-    "group",
-    "inception_score",
-    "instance",
-    "is_array",
-    "listing",
-    "matching_recovery",
-    "method_after_loading",
-    "namespace_of",
-    "pooling",
-    "refuse",
-    "require_finite",
-    "solve",
-    "state_of",
-    "static_samples",
-    "step",
-    "switchable",
-    "tables",
-    "too_few_samples",
-    "torch_replicas",
-    "views",
-    "warn_of_growth",
-]

@@ -4,7 +4,9 @@ import sys
 
 from bwref.internal import comparison
 
-Comparison, Best, Run = comparison.Comparison, comparison.Best, comparison.Run
+Comparison = comparison.Comparison
+Best = comparison.Best
+Run = comparison.Run
 
 # The pickles of version 0.1 look for those classes in these modules.
 for _module in ("result", "runs"):

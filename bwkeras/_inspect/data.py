@@ -152,33 +152,22 @@ def _is_labelled(model: keras.Model, inputs: Any, *others: Any) -> bool:
     """Whether a tuple that starts with inputs goes on with labels, and not with batches."""
     if not others or not _is_inputs(model, others[0]) or others[0] is inputs:
         return True
-    own, second = ([tuple(np.shape(x)) for x in leaves(each)] for each in (inputs, others[0]))
-    if [shape[1:] for shape in own] != [shape[1:] for shape in second]:
+    first, second = ([np.shape(x) for x in leaves(each)] for each in (inputs, others[0]))
+    dtypes = {str(getattr(leaves(each)[0], "dtype", "")) for each in (inputs, others[0])}
+    if len(dtypes) > 1 or [shape[1:] for shape in first] != [shape[1:] for shape in second]:
         return True
-    if len({str(getattr(leaves(each)[0], "dtype", "")) for each in (inputs, others[0])}) > 1:
-        return True
-    # It looks like the inputs. Dense labels have an output's shape, and sparse ones lack its last
-    # axis or have a 1 there, as do sample weights.
-    outputs = [tuple(y.shape[1:]) for y in getattr(model, "outputs", None) or ()]
-    weighted = (
+    if first != second:  # It looks like the inputs, but has another length.
+        return False
+
+    # Sample weights have fewer axes than the inputs, so a third part with as many is a batch.
+    has_third_batch = (
         len(others) == 2
         and _is_inputs(model, others[1])
-        and np.ndim(leaves(others[1])[0]) >= len(own[0])
+        and np.ndim(leaves(others[1])[0]) >= len(first[0])
     )
-    possible = [shape[:-1] for shape in outputs]
-    if not weighted:
-        possible += outputs + [(*shape, 1) for shape in possible]
-
-    def fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
-        return len(shape) == len(wanted) and all(
-            n in (None, m) for m, n in zip(shape, wanted, strict=True)
-        )
-
-    if own != second:
-        return False
-    labelled = not outputs or any(fits(second[0][1:], each) for each in possible)
+    labelled = _suits_an_output(model, second[0][1:], only_sparse=has_third_batch)
     # A loss of the user's own can take labels of any shape.
-    if labelled or (model.compiled and not weighted):
+    if labelled or (model.compiled and not has_third_batch):
         warnings.warn(
             "`data` is a tuple whose second part could be labels or another batch. It is read as "
             f"{'`(inputs, labels)`' if labelled else 'batches'}. To be plain, pass the inputs "
@@ -186,6 +175,19 @@ def _is_labelled(model: keras.Model, inputs: Any, *others: Any) -> bool:
             stacklevel=5,
         )
     return labelled
+
+
+def _suits_an_output(model: keras.Model, shape: tuple[int, ...], *, only_sparse: bool) -> bool:
+    """Dense labels have an output's shape. Sparse ones lack its last axis, or have a 1 there."""
+    outputs = [tuple(y.shape[1:]) for y in getattr(model, "outputs", None) or ()]
+    possible = [output[:-1] for output in outputs]
+    if not only_sparse:
+        possible += outputs + [(*each, 1) for each in possible]
+    return not outputs or any(
+        all(wanted in (None, length) for length, wanted in zip(shape, each, strict=True))
+        for each in possible
+        if len(each) == len(shape)
+    )
 
 
 def _is_numbers(value: Any) -> bool:

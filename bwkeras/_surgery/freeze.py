@@ -148,6 +148,7 @@ class _StockPlanner:
             else:
                 changes[call] = self._alone(call.layer, given_mask)
 
+        # A layer that is folded in several ways needs a name for each.
         taken = {call.layer.name for call in calls if call not in folds and changes.get(call) != []}
         names: dict[tuple[Any, Any], str] = {}
         for source, call in folds.items():
@@ -191,10 +192,7 @@ class _StockPlanner:
             idle = layer.activation is keras.activations.linear
         else:
             # Keras may hand one call's `training=True` on to later ones, so then any noise stays.
-            idle = (
-                type(layer) in (_NOISE if not self._training else ())
-                or type(layer) is layers.Identity
-            )
+            idle = type(layer) is layers.Identity or (type(layer) in _NOISE and not self._training)
         return bool(idle and layer.compute_dtype == reader.compute_dtype)
 
 

@@ -37,12 +37,12 @@ class Choice(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As the switch takes it."""
+        """The value of ``BWREF_KERNELS`` that would force this choice."""
         portable = "portable-accelerator" if self.accelerated else "portable-cpu"
         return self.runner.name if self.runner else portable
 
     def passes(self, xp: Namespace, x: Array, axis: int, groups: Groups, blocks: Groups) -> Passes:
-        """For batches like ``x``, with covariances by ``groups`` and maps by ``blocks``."""
+        """The passes for batches like ``x``. `Passes` says what the groups and the blocks are."""
         if self.runner:
             return FusedPasses(self.runner, xp, x, axis, groups, blocks)
         layout = {"accelerated": self.accelerated, "narrow": self.narrow}
@@ -62,7 +62,7 @@ def choose(
 ) -> Choice:
     """The fastest implementation for arrays of ``dtype`` that lie where ``x`` does.
 
-    Another implementation is a package beside ``portable``. Import it in here, on first use.
+    To add an implementation, write a package beside ``portable``, and import it here on first use.
 
     Args:
         width: The side of the matrices that are multiplied.

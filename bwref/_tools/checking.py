@@ -133,7 +133,9 @@ class Reference(ABC):
                 differences.setdefault(old, "whose output has another shape")
                 return None
             # The calls of a shared layer may come in another order, so the nearest one counts.
-            call = min(calls, key=lambda call: sum(map(_distance, outputs, call.outputs)))
+            if len(calls) > 1:
+                calls.sort(key=lambda call: sum(map(_distance, outputs, call.outputs)))
+            call = calls[0]
             if gain != math.inf and (how := _excess(outputs, call, gain or 0)):
                 differences.setdefault(old, how)
 

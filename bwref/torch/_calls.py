@@ -43,6 +43,7 @@ class Tensors(NamedTuple):
 
 
 def checked(attributes: Attributes) -> Settings:
+    """The attributes as `Settings`, whose momentum is the weight on the old value."""
     given = attributes._asdict()
     eps, momentum, _ = (given.pop(name) for name in ("eps", "momentum", "num_features"))
     if momentum is not None:
@@ -138,7 +139,8 @@ def warn_if_few_samples(attributes: Attributes, x: Tensor, replicas: Replicas | 
     return bool(message)
 
 
-# Dynamo cannot read the step's Python. The stage after it records operations, and follows it.
+# The first stage of `torch.compile`, which reads Python code, cannot follow the step. These two
+# functions pass it by. The next stage records the operations as they run, and so can.
 
 
 @torch.compiler.allow_in_graph

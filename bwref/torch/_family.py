@@ -1,7 +1,7 @@
 """The modules that whiten each example by a matrix of its own."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,8 @@ class PerExampleWhitening(WhiteningModule):
         self.affine, self._warned = bool(affine), False
         self.__dict__.update(others)
         settings = checked(self._attributes())
-        for name in others.keys() - {"momentum"}:  # The settings' is the weight on the old value.
+        # Keep the checked values. The momentum stays as given, since `Settings` holds 1 minus it.
+        for name in others.keys() - {"momentum"}:
             setattr(self, name, getattr(settings, name))
         for name in ("weight", "bias"):
             values = torch.empty(features, device=device, dtype=dtype)
@@ -46,29 +47,18 @@ class PerExampleWhitening(WhiteningModule):
         # What a member of the family lacks, such as a momentum, keeps its default.
         return Attributes(**{x: getattr(self, x) for x in Attributes._fields if hasattr(self, x)})
 
-    def _warn_once(self, x: Tensor) -> None:
-        if not (self._warned or torch.compiler.is_compiling()) and (
-            message := self._warning(x.shape)
-        ):
+    def _warn_once(self, warning: Callable[..., str | None], *arguments: Any) -> None:
+        """Say what ``warning(settings, *arguments)`` has to say, unless this module has warned."""
+        if self._warned or torch.compiler.is_compiling():
+            return
+        if message := warning(settings_of(self._attributes()), *arguments):
             self._warned = True
             warnings.warn(message, stacklevel=2)
 
-    def _warning(self, shape: Sequence[int]) -> str | None:
-        raise NotImplementedError
-
     def extra_repr(self) -> str:
-        names = [
-            x
-            for x in (
-                "groups",
-                *Attributes._fields[1:],
-                "statistics",
-                "affine",
-                "track_running_stats",
-            )
-            if hasattr(self, x)
-        ]
-        return ", ".join([str(self.num_features), *(f"{x}={getattr(self, x)!r}" for x in names)])
+        names = ("groups", *Attributes._fields[1:], "statistics", "affine", "track_running_stats")
+        shown = [f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name)]
+        return ", ".join([str(self.num_features), *shown])
 
 
 class InstanceWhitening(PerExampleWhitening):
@@ -105,12 +95,9 @@ class InstanceWhitening(PerExampleWhitening):
         """Whiten ``input``."""
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
-        y = _by_itself(tuple(self._attributes()), None, input, mask, self.weight, self.bias)
-        self._warn_once(input)
+        y = _whiten_each(tuple(self._attributes()), None, input, mask, self.weight, self.bias)
+        self._warn_once(instance.warning, input.shape)
         return y
-
-    def _warning(self, shape: Sequence[int]) -> str | None:
-        return instance.warning(settings_of(self._attributes()), shape)
 
 
 class GroupWhitening(PerExampleWhitening):
@@ -150,12 +137,11 @@ class GroupWhitening(PerExampleWhitening):
         """Whiten ``input``."""
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, mask)
-        y = _by_itself(tuple(self._attributes()), self.groups, input, mask, self.weight, self.bias)
-        self._warn_once(input)
+        y = _whiten_each(
+            tuple(self._attributes()), self.groups, input, mask, self.weight, self.bias
+        )
+        self._warn_once(group.warning, self.groups, input.shape)
         return y
-
-    def _warning(self, shape: Sequence[int]) -> str | None:
-        return group.warning(settings_of(self._attributes()), self.groups, shape)
 
 
 class SwitchableWhitening(PerExampleWhitening, RunningNorm):
@@ -180,7 +166,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         torch.Size([3])
     """
 
-    track_running_stats = True  # for what version 0.1 pickled
+    track_running_stats = True  # The pickles of version 0.1 lack this attribute.
 
     def __init__(
         self,
@@ -235,33 +221,27 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         own = (self.weight, self.bias, *logits, *buffers)
         by_batch = self.training or self.running_mean is None
         arguments = (tuple(self._attributes()), self.statistics, by_batch, input, mask, own)
-        y, *new = (
-            self._together(arguments) if self.synchronized and self.training else _mixed(*arguments)
-        )
-        if self.training:
-            self._warn_once(input)
+        if self.synchronized and self.training:
+            y, *new = self._whiten_synchronized(arguments)
+        else:
+            y, *new = _whiten_switchable(*arguments)
+            if self.training:
+                self._warn_once(few_samples_for_layer, input.shape)
         for buffer, value in zip(buffers, new, strict=False):
             buffer.copy_(value.detach())
         return y
 
     @torch.compiler.disable
-    def _together(self, arguments: tuple[Any, ...]) -> Any:
-        return _mixed(
-            *arguments, torch_replicas(namespace_of(self.mean_logits), self.process_group)
-        )
-
-    def _warning(self, shape: Sequence[int]) -> str | None:
-        return (
-            None
-            if self.synchronized
-            else few_samples_for_layer(settings_of(self._attributes()), shape)
-        )
+    def _whiten_synchronized(self, arguments: tuple[Any, ...]) -> Any:
+        replicas = torch_replicas(namespace_of(self.mean_logits), self.process_group)
+        return _whiten_switchable(*arguments, replicas)
 
 
 @torch.compiler.allow_in_graph
-def _by_itself(
+def _whiten_each(
     attributes: tuple[Any, ...], groups: int | None, x: Tensor, mask: Any, weight: Any, bias: Any
 ) -> Tensor:
+    """Group whitening with that many ``groups``, and without them instance whitening."""
     batch = Batch(Attributes(*attributes), x, mask, weight)
     arrays: tuple[Any, ...] = (batch.x, *batch.cast(weight, bias), batch.mask)
     if groups is None:
@@ -270,7 +250,7 @@ def _by_itself(
 
 
 @torch.compiler.allow_in_graph
-def _mixed(
+def _whiten_switchable(
     attributes: tuple[Any, ...],
     kinds: tuple[str, ...],
     by_batch: bool,

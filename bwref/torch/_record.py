@@ -67,9 +67,9 @@ def follow(module: Any, state: dict[str, Any], prefix: str, version: int | None)
 
 
 def check_assigned(module: Any, record: Tensor | None) -> None:
-    """Hugging Face's ``from_pretrained`` assigns each tensor, and makes up those that a file lacks.
+    """Refuse a record that Hugging Face's ``from_pretrained`` made up, since its file lacked it.
 
-    It does not show which record the file had instead, so the module cannot take that on.
+    That loader does not show which record the file had instead, so the module cannot follow it.
     """
     loaded = [torch_private.is_from_pretrained(x) for x in _learned(module).values()]
     lacks_record = loaded and all(loaded) and not torch_private.is_from_pretrained(record)

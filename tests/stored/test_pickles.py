@@ -1,8 +1,12 @@
 """Objects and functions that earlier releases pickled."""
 
 import doctest
+import inspect
+import io
 import pickle
 import pickletools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +23,22 @@ X, MORE = EXPECTED["x"], EXPECTED["more"]
 
 
 def load(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    """These files also hold functions, so they open by the changelog's upgrade step."""
+    changelog = (Path(__file__).parents[2] / "docs/changelog.md").read_text("utf-8")
+    names = {}
+    exec(re.search(r"```python\n(import pickle.*?)```", changelog, re.S)[1], names)
+    return names["Unpickler"](io.BytesIO((FOLDER / f"{name}.pickle").read_bytes())).load()
+
+
+@pytest.mark.parametrize("name", ["bwref", "bwkeras"])
+def test_every_class_in_them_is_found_without_that_step(name):
+    class OnlyClasses(pickle.Unpickler):
+        def find_class(self, module, name):
+            public = getattr(bwref, name, None) or getattr(bwkeras, name, None)
+            return public if inspect.isfunction(public) else super().find_class(module, name)
+
+    stored = OnlyClasses(io.BytesIO((FOLDER / f"{name}.pickle").read_bytes())).load()
+    assert stored.keys() == load(name).keys()
 
 
 @pytest.fixture(params=["as stored", "pickled again"])

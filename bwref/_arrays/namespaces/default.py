@@ -84,7 +84,8 @@ class DefaultNamespace:
     def first_row(self, x: Array) -> Array:
         if 0 in x.shape:
             return self._module.zeros(x.shape[1], dtype=x.dtype, device=self._device)
-        return x[0, :] if x.ndim == 2 else x[0, :, 0]
+        # The product makes a copy. A view would keep the whole batch alive until the backward pass.
+        return 1 * (x[0, :] if x.ndim == 2 else x[0, :, 0])
 
     def contiguous(self, x: Array) -> Array:
         return np.require(x, requirements=("C", "A")) if isinstance(x, np.ndarray) else x

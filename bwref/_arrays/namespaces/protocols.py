@@ -210,7 +210,11 @@ class Framework(Protocol):
         """
 
     def watcher(self, arrays: Any) -> Watcher:
-        """What follows the operations on a nest of arrays. In doubt, a tracer does."""
+        """What observes the operations on a nest of arrays, and so would miss a kernel's.
+
+        "autograd" records them for a backward pass. A "tracer" is anything else, such as a compiler
+        or ``vmap``, and is also the answer where the library cannot tell.
+        """
 
     def run_step(
         self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any

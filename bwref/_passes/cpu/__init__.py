@@ -23,7 +23,11 @@ _LIBRARIES = {
 def runner(
     xp: Namespace, x: Array, dtype: Any, width: int, wanted: str, *, forced: bool
 ) -> Runner | str:
-    """For the instruction set ``wanted``, or else the best. Or the reason why there is none."""
+    """The C++ kernels for arrays like ``x``, or the reason why they cannot or should not run.
+
+    ``wanted`` names an instruction set, or is empty for the best one. ``forced`` takes the kernels
+    even where the library's own products are as fast.
+    """
     owner = next((name for name, owns in _LIBRARIES.items() if owns(x)), None)
     if owner is None:
         return "the fused passes take arrays of NumPy, PyTorch and JAX"

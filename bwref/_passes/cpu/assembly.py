@@ -14,7 +14,11 @@ _STEP = struct.Struct("15if")
 
 @lru_cache(512)
 def assembled(program: Program) -> tuple[bytes, int]:
-    """The steps, and how many registers they need. Reusing those keeps them in the cache."""
+    """The program's steps as C structs, and the number of registers that they need.
+
+    A register is scratch memory for one matrix. It is reused once its value has been read for the
+    last time, which keeps the registers in the cache.
+    """
     steps = program.steps
     last_use = {source: index for index, step in enumerate(steps) for source in step.inputs}
     operands: list[tuple[int, bool, bool]] = []

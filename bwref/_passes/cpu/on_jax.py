@@ -23,7 +23,7 @@ _pass.multiple_results = True
 
 
 MAX_BLOCK = 96
-"""Wider products are no faster than the library's own."""
+"""The widest matrices for which the kernels are faster than XLA's own products."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _jvp(primals: Any, tangents: Any, **settings: Any) -> Any:
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     portably = _as_function_of(moving, primals, settings)
     if settings["operation"].name == "measure":
-        portably = jax.checkpoint(portably)  # Or an eager step would keep a centred copy for them.
+        portably = jax.checkpoint(portably)  # Or eager code would keep a centred copy of x.
     points, directions = ([each[i] for i in moving] for each in (primals, tangents))
     return _pass.bind(*primals, **settings), jax.jvp(portably, points, directions)[1]
 

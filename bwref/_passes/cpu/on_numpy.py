@@ -12,7 +12,7 @@ from bwref._passes.fused import Kernel, Operation
 from bwref._passes.fused.programs import Program
 
 MAX_BLOCK = 96
-"""Wider products are no faster than the library's own."""
+"""The widest matrices for which the kernels are faster than NumPy's own products."""
 
 
 @dataclass(frozen=True)

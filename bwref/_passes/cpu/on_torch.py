@@ -13,7 +13,7 @@ from bwref._passes.fused import Kernel, Operation
 from bwref._passes.fused.programs import Program
 
 MAX_BLOCK = 128
-"""Wider products are no faster than the library's own."""
+"""The widest matrices for which the kernels are faster than PyTorch's own products."""
 
 
 @dataclass(frozen=True)
@@ -41,5 +41,8 @@ def obstacle(x: Any, instruction_set: str) -> str | None:
 
 @cache
 def _openmp() -> Any:
-    """PyTorch's own pool, if that is OpenMP's. Its idle threads spin, and would delay others."""
+    """The entry to PyTorch's OpenMP thread pool, or None if it has another kind.
+
+    The kernels share that pool, since its idle threads spin and would slow down threads of ours.
+    """
     return getattr(ctypes.CDLL(LIBRARY_PATH), "GOMP_parallel", None)

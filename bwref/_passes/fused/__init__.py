@@ -1,4 +1,8 @@
-"""What all fused passes share: they hold x and its centre, and each pass is one pure operation."""
+"""What the fused passes share, whether their kernels are C++ or Triton.
+
+They keep no centred copy of the batch. Between passes they hold x itself and its mean, and each
+kernel subtracts the mean as it reads x.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,11 +19,14 @@ from bwref._passes.protocol import Sums
 PASSES = ("measure", "apply", "reduce", "input_gradient")
 
 Kernel = Callable[..., tuple[Any, ...]]
-"""From a job's operands, some of which may be None, to its results."""
+"""A compiled pass or program. It takes the operands, some of which may be None, to the results."""
 
 
 class Operands(NamedTuple):
-    """All that a pass may read. The first five are also what is held between passes."""
+    """All that a pass may read. The first five are also what is held between passes.
+
+    The batch's mean is ``pivot + offset``, as in `SplitMoments`.
+    """
 
     x: Array
     mask: Array | None = None  # of every sample
@@ -43,7 +50,10 @@ class Operation:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The pass's number, the batch as (leading, features, trailing), and the two widths."""
+        """What a kernel is told: the pass's number, the batch's shape, and the matrices' sides.
+
+        The shape is (leading, features, trailing), with the axes on each side merged into one.
+        """
         leading, trailing = (
             math.prod(self.shape[: self.axis]),
             math.prod(self.shape[self.axis + 1 :]),
@@ -53,14 +63,14 @@ class Operation:
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of the results."""
+        """The shapes of the results."""
         vector = (self.groups.features,)
         if self.name == "measure":
             return ((), vector, vector, self.groups.shape)
         return (vector, self.blocks.shape) if self.name == "reduce" else (self.shape,)
 
     def portably(self, *operands: Any) -> tuple[Array, ...]:
-        """The same results by array operations."""
+        """Compute the pass with array operations, for the cases that no kernel can take."""
         x, mask, pivot, offset, dy, matrices, d_covariance, bias = operands
         xp = namespace_of(x)
         passes = PortablePasses(
@@ -82,13 +92,15 @@ class Runner(Protocol):
     """One implementation of the operations, for one array library."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The value of ``BWREF_KERNELS`` that chooses it."""
 
     @property
-    def runs_programs(self) -> bool: ...
+    def runs_programs(self) -> bool:
+        """Whether it also has kernels for the recorded work on the small matrices."""
 
     def kernel(self, job: Operation | Program) -> Kernel:
-        """The job, ready to run. It trusts the sizes and types of its operands."""
+        """Prepare a pass or a program to run. The kernel does not check its operands."""
 
 
 class FusedPasses:

@@ -16,7 +16,10 @@ from bwref._passes.fused.symbols import Node, Recorder, Unrecordable
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """What each group computes. Arrays are numbered: first the inputs, then the results."""
+    """A recorded function, as the steps to run for each group.
+
+    Its arrays are numbered: first the inputs, then the results.
+    """
 
     groups: Groups
     steps: tuple[Node, ...]  # A step named "store" writes its input to the array `value`.
@@ -34,7 +37,7 @@ def record(
     groups: Groups,
     tf32: bool,
 ) -> Program | None:
-    """``function(xp, *constants, *arguments)``, unless it needs more than sums and products.
+    """Record ``function(xp, *constants, *arguments)``. None if no kernel can run it.
 
     The arguments are a nest of this ``structure``, whose arrays have these ``shapes``.
     """
@@ -50,7 +53,10 @@ def record(
 
 
 def _in_order(nodes: list[Node], outputs: list[int], inputs: int) -> tuple[Node, ...]:
-    """The steps that the outputs need. Loads come late and stores early, so few values wait."""
+    """The steps that the outputs depend on, in an order that keeps few values alive at once.
+
+    Each input is loaded just before its first use, and each result is stored as soon as it exists.
+    """
     needed = set(outputs)
     for index in reversed(range(len(nodes))):
         needed.update(nodes[index].inputs if index in needed else ())

@@ -1,7 +1,8 @@
 """A namespace that records what Python code does to one group's small matrices.
 
-So the mathematics stays in Python, and still runs as one kernel. Each array is seen as a group
-sees it: a tile of g × g, a row, a column or a number. Truth is 1 and falsehood 0.
+So the mathematics stays in Python, and still runs as one kernel. The kernel handles each group of
+g features by itself, so every array becomes a g × g matrix, a row, a column or a number. A boolean
+is the number 1 or 0.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ class Unrecordable(Exception):
 
 
 class Node(NamedTuple):
-    """An operation on earlier nodes, and which sides of its result are g long rather than 1."""
+    """An operation on earlier nodes. Its result has g rows if tall, and g columns if wide."""
 
     name: str
     inputs: tuple[int, ...]
@@ -35,7 +36,11 @@ def _binary(name: str, *, swapped: bool = False) -> Callable[..., "Symbol"]:
 
 
 class Symbol:
-    """An array. Its ``axes`` are G for the groups, g within one, F for all features, or 1."""
+    """A stand-in for an array, whose operators record themselves.
+
+    ``axes`` has a letter for each axis: G runs over the groups, g over one group's features, F over
+    all features, and 1 has length one. So a stack of matrices is "Ggg".
+    """
 
     dtype = np.float32
 
@@ -143,7 +148,7 @@ class Recorder:
             raise Unrecordable("a product of anything but the groups' matrices")
         return reduce(lambda a, b: self.record("product", "Ggg", a, b), matrices)
 
-    # `Groups.stack` and `unstack` move nothing, as a group sees them.
+    # These three serve `Groups.stack` and `unstack`, which change nothing within one group.
 
     def broadcast_to(self, x: Symbol, shape: Sequence[int]) -> Symbol:
         if x.axes or tuple(shape) != (self.groups.features,):

@@ -19,10 +19,10 @@ from bwref._passes.protocol import Sums
 
 class _Held(NamedTuple):
     centered: Operand
-    mask: Array | None  # as the flat view takes it
+    mask: Array | None  # shaped to broadcast with the flat view of `Samples`
     upstream: Operand = ()
-    # Rounding to half precision errs alike in many rows, which a mean in dy would add up. These
-    # two let the backward pass take that out.
+    # Rounding the centred copy to half precision moves its mean off zero. If dy has a mean too, the
+    # product of the two errors grows with the batch. These let the backward pass subtract it.
     drift: Array | None = None  # how far rounding has moved the mean of the copy
     upstream_mean: Array | None = None
 
@@ -126,7 +126,7 @@ class PortablePasses:
         return total / divisor(self._xp, self._samples.number(mask, total))
 
     def _round(self, centered: Operand, mask: Array | None) -> _Held:
-        """`_store` for a backward pass."""
+        """Hold the centred batch for a backward pass, and note how rounding moved its mean."""
         if not self._precision.narrow:
             return _Held(centered, mask)
         excess = tuple(map(self._precision.excess, centered))
@@ -142,4 +142,5 @@ class PortablePasses:
         return groups.from_block_diagonal(self._xp, outer, self._products.slabs)
 
     def _by_slab(self, matrices: Array, groups: Groups) -> Array:
+        """One matrix for each slab of `layouts`, with those of its groups on the diagonal."""
         return groups.to_block_diagonal(self._xp, matrices, self._products.slabs)

@@ -1,6 +1,8 @@
 """The layouts that make the products fast, on a CPU and on an accelerator.
 
-Features are cut into slabs, each a whole number of groups, and each slab has one dense matrix.
+Very narrow products are slow, so adjacent groups are joined into *slabs*. A slab is multiplied by
+one dense matrix, which has its groups' matrices on the diagonal. A *piece* is a run of slabs that
+are multiplied in one call.
 """
 
 from typing import NamedTuple
@@ -71,7 +73,8 @@ def _least(samples: Samples, size: int) -> tuple[type[Piece], Groups]:
     """The kind of piece that needs the least copying, and its narrowest useful slabs."""
     if size == 1:
         return Diagonal, _slabs(samples, 1, 1)
-    # Planes need no copy. But each example gets a product of its own, which must not outgrow it.
+    # Planes need no copy, but each example gets a matrix of its own when they are summed. With
+    # fewer positions than features, those matrices would be larger than the batch.
     slabs = _slabs(samples, size, _MIN_SLAB)
     planes = isinstance(samples.trailing, int) and samples.trailing >= slabs.size > 1
     return Planes if planes else Piece, slabs

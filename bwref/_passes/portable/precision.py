@@ -20,10 +20,10 @@ class Precision:
         """The factor by which the held batch was scaled down, since a difference of two float16
         values can overflow."""
         self.gain = 2**0.5 if self.narrow else 1
-        """What rounded products are multiplied by when they are added.
+        """A factor that is taken out of a half-precision product, and put back in float32.
 
-        A number on the grid of half precision swallows a term below half its last digit, in every
-        row alike. Moved off that grid, it is rounded up as often as down.
+        Without it, the product would be a half-precision number, and a small term added to it
+        would be rounded away in every row. After the factor, the sum rounds up as often as down.
         """
 
     def widen(self, x: Array) -> Array:
@@ -33,7 +33,7 @@ class Precision:
         return self._xp.cast(x, self._given)
 
     def operand(self, x: Array) -> Array:
-        """A batch as the products take it."""
+        """A batch in the dtype that it is multiplied in."""
         return self.like_input(x) if self.narrow else self.widen(x)
 
     def store(self, centered: Array) -> Array:
@@ -47,12 +47,12 @@ class Precision:
         return x if self.unit == 1 else x * self.unit
 
     def factor(self, x: Array) -> Array:
-        """An `operand` or a matrix, as they are multiplied. Matrices outgrow float16's range."""
+        """One side of a product. For float16 it is widened, since G can exceed that range."""
         return self.widen(x) if self._float16 else self.operand(x)
 
     def excess(self, x: Array) -> Array:
-        """The digits of ``x`` beyond those of the half precision, as a constant."""
-        # A sum with a larger number pushes them out. XLA would drop a cast there and back.
+        """What rounding to half precision would take from ``x``. It carries no gradient."""
+        # Adding and subtracting a large number rounds x. XLA would optimize away two casts.
         x = self._xp.stop_gradient(x)
         large = 2 ** (13 if self._float16 else 16) * x
         return x - ((large + x) - large)

@@ -71,7 +71,7 @@ class Products:
         return flat[:, : self.slabs.features, ...] if self._padding else flat
 
     def _deal(self, stack: Array) -> list[Array]:
-        """Each piece's share of the slabs' vectors or matrices, without padding."""
+        """Split a stack with a vector or matrix for each slab into one part for each piece."""
         last = self._last
         if self._all_alone:
             shares = list(self.xp.unstack(stack))

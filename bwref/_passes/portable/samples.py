@@ -29,7 +29,7 @@ class Samples:
         return self.xp.first_row(flat)
 
     def number(self, mask: Array | None, like: Array) -> Array:
-        """Of the kept samples, shaped to divide a `total`."""
+        """The number of kept samples, shaped to divide a `total`."""
         xp = self.xp
         return (
             xp.array_like(self.count, like) if mask is None else xp.sum(xp.cast(mask, like.dtype))
@@ -71,7 +71,7 @@ class Samples:
 
 
 class ExampleSamples(Samples):
-    """Those of a batch (n, d, s) in which each example has sums of its own."""
+    """`Samples` of a batch (n, d, s), in which each example is summed by itself."""
 
     def __init__(self, xp: Namespace, x: Array) -> None:
         super().__init__(xp, x, 1)

@@ -4,19 +4,8 @@ A framework supplies a function that trains one `Trial` to `search`, and passes 
 to `conclude`.
 """
 
+# ruff: noqa: F401
+
 from bwref._tools.comparison.grid import checked_candidates, checked_factors, search
 from bwref._tools.comparison.result import Comparison, conclude
 from bwref._tools.comparison.runs import BASELINE, Best, Epoch, Run, Trial
-
-__all__ = [
-    "BASELINE",
-    "Best",
-    "Comparison",
-    "Epoch",
-    "Run",
-    "Trial",
-    "checked_candidates",
-    "checked_factors",
-    "conclude",
-    "search",
-]

@@ -59,12 +59,10 @@ def rebuilt(
             )
         for name, value in _attributes(each):
             if name == "process_group":
-                memo[id(value)] = value
+                memo[id(value)] = value  # It cannot be copied, so both share it.
             elif isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()  # left by a call, and refused by deepcopy
-            elif name != torch_private.COMPILED_CALL and any(
-                id(x) in inside for x in _captured(value)
-            ):
+            elif name != torch_private.COMPILED_CALL and inside & set(map(id, _captured(value))):
                 raise ValueError(
                     f"{label(path, each)} holds a function in `{name}` that refers to the "
                     "original, and so would run that in the copy too. Make it a method."
