@@ -28,7 +28,7 @@ from bwref._batch.recovery import blocks_of, combine
 from bwref._batch.running import MovingAverage, RunningState, Statistics
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import SplitMoments, across_replicas
-from bwref._matrices.solve import is_tolerant
+from bwref._matrices.solve import tolerates_half_precision
 from bwref._passes import SWITCH, Held, choose
 
 _MOST_PLANS = 512
@@ -44,18 +44,18 @@ def plan_for(
     mask: Array | None = None,
     state: RunningState | None = None,
     *,
-    trains: bool = False,
+    own_gradient: bool = False,
 ) -> "Plan":
     """The plan for arrays like these. They are checked, and the kernels chosen, only once.
 
     Eager code finds its plan again in the next step. Traced code keeps it in the trace.
 
-    ``trains`` promises that autograd sees the plan only through `Plan.train`, which brings its own
-    gradient. Only then can kernels run on arrays that are being differentiated.
+    ``own_gradient`` promises that autograd sees the plan only through `Plan.train`, which brings
+    its own gradient. Only then can kernels run on arrays that are being differentiated.
     """
     arrays = (x, weight, bias, mask, *(state or ()))
     watcher = xp.watcher(arrays)
-    watched = watcher == "tracer" or (watcher == "autograd" and not trains)
+    watched = watcher == "tracer" or (watcher == "autograd" and not own_gradient)
     key = None
     if watcher != "tracer":
         kinds = [None if each is None else (each.shape, each.dtype) for each in arrays]
@@ -110,7 +110,9 @@ class Plan:
         self._xp, self._settings = xp, settings
         self.groups = groups = settings.groups(x.shape)
         blocks = blocks_of(groups, weight)
-        choice = choose(xp, x, dtype, blocks.size, watched=watched, narrow=is_tolerant(settings))
+        choice = choose(
+            xp, x, dtype, blocks.size, watched=watched, narrow=tolerates_half_precision(settings)
+        )
         self.passes = choice.passes(xp, x, settings.axis, groups, blocks)
 
         # The small matrices of a half-precision batch are in float32, and so can still be fused.
@@ -118,9 +120,9 @@ class Plan:
         for_small = choose(xp, x, wide, groups.size, watched=watched)
         small = partial(for_small.small_function, xp, groups)
         # With no momentum in them, these two need no new recording when it follows a schedule.
-        method = replace(settings, momentum=0)
-        self._solve = small(between.solve, method)
-        self._solve_backward = small(between.solve_backward, method)
+        without_momentum = replace(settings, momentum=0)
+        self._solve = small(between.solve, without_momentum)
+        self._solve_backward = small(between.solve_backward, without_momentum)
         self.average = MovingAverage(xp, settings, small)
 
         # PyTorch cannot see into a kernel, so its second derivatives need a plan without any.

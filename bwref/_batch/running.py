@@ -132,8 +132,8 @@ def _damped(
     The G of a short batch reaches 1 / √ε, so one would outweigh hundreds of full batches. If all
     are that short, the average catches up with them, and from then on they count in full.
     """
-    # A direction without variance has a large gain in every G, which hides the others in a norm. So
-    # the two also get a vector that varies as the data does: the error of the batch's mean.
+    # Directions without variance dominate the norm of every G. So also compare what the two do to
+    # a vector that lies where the data varies: the batch's mean less the running mean.
     groups = Groups.of(*batch)
     probe = groups.stack(xp, batch.mean - average.mean)[..., None, :]
 

@@ -36,7 +36,7 @@ def train(
 
     The framework differentiates the output by the analytic backward pass.
     """
-    plan = plan_for(xp, settings, x, weight, bias, mask, state, trains=True)
+    plan = plan_for(xp, settings, x, weight, bias, mask, state, own_gradient=True)
     y, statistics = xp.run_step(partial(plan.train, replicas=replicas), x, weight, bias, mask)
     return y, plan.average.update(state, statistics, replicas)
 
@@ -51,7 +51,7 @@ def whiten_batch(
     replicas: Replicas | None = None,
 ) -> tuple[Array, Statistics]:
     """`train` with no running state: the output, and the statistics that it went by."""
-    plan = plan_for(xp, settings, x, weight, bias, mask, trains=True)
+    plan = plan_for(xp, settings, x, weight, bias, mask, own_gradient=True)
     return xp.run_step(partial(plan.train, replicas=replicas), x, weight, bias, mask)
 
 

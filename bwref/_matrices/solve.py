@@ -28,7 +28,7 @@ class Solved(NamedTuple):
     saved: Any  # what the backward pass needs
 
 
-def is_tolerant(settings: MethodSettings) -> bool:
+def tolerates_half_precision(settings: MethodSettings) -> bool:
     """Whether the method's gain is bounded, so that it does not amplify the batch's rounding."""
     return not METHODS[settings.method].needs_definite(settings.iterations)
 

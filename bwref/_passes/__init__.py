@@ -1,4 +1,4 @@
-"""Everything that reads activations. This is the one place that chooses an implementation."""
+"""The passes over the activations. This is the one place that chooses an implementation."""
 
 import os
 from collections.abc import Callable

@@ -49,7 +49,7 @@ class Planes:
         return xp.reshape(xp.broadcast_to(mask, shape), (self.examples, self.positions))
 
 
-class Examples:
+class MeasuredExamples:
     """A batch (n, d, s) and a mask (n, s), measured example by example.
 
     Attributes:

@@ -8,7 +8,7 @@ from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.recovery import combine
 from bwref._batch.settings import Settings, static_samples, too_few_samples
 from bwref._matrices.solve import solve_with_gradient
-from bwref._variants.examples import Examples, Planes
+from bwref._variants.examples import MeasuredExamples, Planes
 
 
 def whiten(
@@ -25,7 +25,7 @@ def whiten(
 
     def run(x: Array, weight: Array | None, bias: Array | None, mask: Array | None) -> Any:
         planes = Planes(xp, x, settings.axis)
-        examples = Examples(xp, planes.flatten(x), groups, planes.flatten_mask(mask))
+        examples = MeasuredExamples(xp, planes.flatten(x), groups, planes.flatten_mask(mask))
         whitening = solve_with_gradient(xp, settings, examples.moments.joined())
         shifts = None if bias is None else xp.broadcast_to(bias, (planes.examples, groups.features))
         return planes.restore(examples.map(combine(xp, groups, whitening, weight), shifts)), None

@@ -16,7 +16,7 @@ from bwref._batch.running import RunningState, Statistics
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import Moments, SplitMoments, across_replicas, divisor
 from bwref._matrices.solve import solve_with_gradient
-from bwref._variants.examples import Examples, Planes, transform
+from bwref._variants.examples import MeasuredExamples, Planes, transform
 
 KINDS = ("batch", "instance", "layer")
 
@@ -58,7 +58,9 @@ def whiten(
 
     def run(x: Array, parameters: Parameters, state: RunningState | None, mask: Any) -> Any:
         planes = Planes(xp, x, settings.axis)
-        examples = Examples(xp, planes.flatten(x), groups, mask := planes.flatten_mask(mask))
+        examples = MeasuredExamples(
+            xp, planes.flatten(x), groups, mask := planes.flatten_mask(mask)
+        )
         own, statistics = examples.moments, None
         # Each statistic is how far the example's own mean lies beyond its mean, and a covariance.
         if state is None:

@@ -13,7 +13,7 @@ from bwref._batch.settings import Settings
 from bwref._matrices.methods.newton_schulz import stretches_to_converge
 from bwref._matrices.moments import Moments, divisor
 from bwref._matrices.solve import solve_with_gradient
-from bwref._variants.examples import Examples, Planes, transform
+from bwref._variants.examples import MeasuredExamples, Planes, transform
 
 _CHOLESKY = Settings(method="cholesky", epsilon=2.0**-44)
 """For correlation matrices. Its ridge keeps float64's rounding out of a singular style's root."""
@@ -93,10 +93,10 @@ def transfer(
 
 def _measured(
     xp: Namespace, x: Array, axis: int, groups: Groups, ddof: int
-) -> tuple[Planes, Examples, Moments]:
+) -> tuple[Planes, MeasuredExamples, Moments]:
     """All of ``x`` as one example."""
     planes = Planes(xp, batch := x[None, ...], axis % len(x.shape) + 1)
-    examples = Examples(xp, planes.flatten(batch), groups)
+    examples = MeasuredExamples(xp, planes.flatten(batch), groups)
     count, mean, covariance = examples.moments.joined()
     scale = count / divisor(xp, count - ddof)
     return planes, examples, Moments(count, mean, scale[..., None, None] * covariance)

@@ -11,7 +11,7 @@ from bwref._arrays.namespaces import Array, Namespace
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import Moments, divisor
 from bwref._matrices.solve import solve_with_gradient
-from bwref._variants.examples import Examples
+from bwref._variants.examples import MeasuredExamples
 
 
 def loss(
@@ -49,7 +49,7 @@ def loss(
 
     def run(x: Array, mask: Array) -> tuple[None, Array]:
         x = xp.permute_dims(xp.reshape(x, (n, length, features)), (0, 2, 1))
-        examples = Examples(xp, x, groups, mask)
+        examples = MeasuredExamples(xp, x, groups, mask)
         size, mean, covariance = examples.moments.joined()
         scale = (1 - shrinkage) * size / divisor(xp, size - 1)
         moments = Moments(size, mean, scale[..., None, None] * covariance)

@@ -51,7 +51,7 @@ class WhiteningModule(torch_private.Module):
         allowed = "a finite number, 0 or more"
         self._eps = None if eps is None else check_number("eps", eps, allowed)
 
-    def _add_record(self, device: Any) -> None:
+    def _add_method_buffer(self, device: Any) -> None:
         """Add the buffer that names the method. It comes last, after those of a batch norm."""
         self.register_buffer(_record.name(self._method), torch.zeros((), device=device))
 
@@ -82,7 +82,7 @@ class WhiteningModule(torch_private.Module):
         if "method" in state:  # as version 0.1 pickled it
             self._method, self._eps = self.__dict__.pop("method"), self.__dict__.pop("eps")
             self._method_is_default = False
-            self._add_record(next(iter(self.state_dict().values()), torch.empty(0)).device)
+            self._add_method_buffer(next(iter(self.state_dict().values()), torch.empty(0)).device)
 
     def reset_parameters(self) -> None:
         """Make the scale, or the coloring, and the shift the identity."""

@@ -113,7 +113,7 @@ def train(
     weight, bias, mean, matrix = batch.cast(*own[:-1])
     state = None if own.seen is None else RunningState(mean, matrix)
     arrays = (batch.x, weight, bias, batch.mask)
-    plan = plan_for(batch.xp, batch.settings, *arrays, state, trains=True)
+    plan = plan_for(batch.xp, batch.settings, *arrays, state, own_gradient=True)
     y, statistics = plan.train(*arrays, replicas)
     if state is None or own.seen is None:
         return (batch.result(y),)
@@ -139,8 +139,8 @@ def warn_if_few_samples(attributes: Attributes, x: Tensor, replicas: Replicas | 
     return bool(message)
 
 
-# The first stage of `torch.compile`, which reads Python code, cannot follow the step. These two
-# functions pass it by. The next stage records the operations as they run, and so can.
+# Dynamo, the first stage of `torch.compile`, cannot trace the step, so it is told to treat these
+# two functions as opaque. AOTAutograd, the next stage, then records their operations as they run.
 
 
 @torch.compiler.allow_in_graph

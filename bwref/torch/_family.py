@@ -88,7 +88,7 @@ class InstanceWhitening(PerExampleWhitening):
     ) -> None:
         others = {"axis": axis, "group_size": group_size, "iterations": iterations}
         super().__init__(num_features, eps, method, affine, device, dtype, **others)
-        self._add_record(device)
+        self._add_method_buffer(device)
         self.reset_parameters()
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -129,7 +129,7 @@ class GroupWhitening(PerExampleWhitening):
     ) -> None:
         others = {"axis": axis, "iterations": iterations}
         super().__init__(num_features, eps, canonical_name(method), affine, device, dtype, **others)
-        self._add_record(device)
+        self._add_method_buffer(device)
         self.groups = group.checked_count(groups, self.num_features)
         self.reset_parameters()
 
@@ -200,7 +200,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
             self.register_parameter(name, nn.Parameter(values) if wanted else None)
         shape = settings_of(self._attributes()).groups_of(self.num_features).shape
         self._add_statistics(shape, device, wide(dtype or torch.get_default_dtype()))
-        self._add_record(device)
+        self._add_method_buffer(device)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

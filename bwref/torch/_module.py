@@ -119,7 +119,7 @@ class BatchWhitening(RunningNorm):
             values = torch.empty(shape, device=device, dtype=dtype) if affine and shape else None
             self.register_parameter(name, None if values is None else nn.Parameter(values))
         self._add_statistics(settings.groups_of(features).shape, device, wide(dtype))
-        self._add_record(device)
+        self._add_method_buffer(device)
         self.reset_parameters()
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -44,7 +44,7 @@ class BatchSource(ABC):
             yield self.inputs(self.data.test.x[rows]), self.data.test.y[rows]
 
 
-class Epoch(keras.utils.PyDataset):
+class EpochBatches(keras.utils.PyDataset):
     """The training batches of the epoch `number`, counted from 1."""
 
     def __init__(

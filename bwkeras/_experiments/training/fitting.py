@@ -17,7 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 from bwkeras._experiments import files
-from bwkeras._experiments.datasets.feeds import Batch, Epoch
+from bwkeras._experiments.datasets.feeds import Batch, EpochBatches
 from bwkeras._experiments.errors import UserError
 
 Measures = dict[str, float]
@@ -45,7 +45,7 @@ class History:
 
 def fit(
     model: keras.Model,
-    batches: Callable[[int], Epoch],
+    batches: Callable[[int], EpochBatches],
     epochs: int,
     measure: Callable[[Measures], Measures],
     label: str,
@@ -89,7 +89,7 @@ def fit(
     return history
 
 
-def _fit_epoch(model: keras.Model, batches: Epoch, bar: tqdm) -> Measures:
+def _fit_epoch(model: keras.Model, batches: EpochBatches, bar: tqdm) -> Measures:
     """Train on `batches` and return Keras's logs, or raise `Diverged`."""
     prepare = _as_tf_dataset if keras.backend.backend() == "tensorflow" else nullcontext
     progress = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: bar.update())
@@ -106,7 +106,7 @@ def _fit_epoch(model: keras.Model, batches: Epoch, bar: tqdm) -> Measures:
 
 
 @contextmanager
-def _as_tf_dataset(batches: Epoch) -> Iterator[Any]:
+def _as_tf_dataset(batches: EpochBatches) -> Iterator[Any]:
     """The batches without the autotuning that Keras would add.
 
     On one core, the tuner's thread cannot be woken, and `fit` waits up to a minute for it to end.

@@ -98,7 +98,7 @@ def train(
         return measures
 
     batches = partial(
-        feeds.Epoch,
+        feeds.EpochBatches,
         feed,
         steps=steps,
         batch_size=settings.batch_size,

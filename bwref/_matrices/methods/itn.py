@@ -11,13 +11,13 @@ from bwref._matrices.methods.base import Method
 from bwref._matrices.methods.newton_schulz import Iterated
 
 
-def _resolves_rounding(iterations: int) -> bool:
+def _amplifies_rounding(iterations: int) -> bool:
     # A step multiplies a small eigenvalue by 2.25, so eight leave float32's errors below 1e-3.
     return iterations > 8
 
 
 def forward(xp: Arithmetic, covariance: Array, iterations: int) -> tuple[Array, Iterated]:
-    widen = xp.widen if _resolves_rounding(iterations) else xp.for_multi_dot
+    widen = xp.widen if _amplifies_rounding(iterations) else xp.for_multi_dot
     saved = newton_schulz.forward(xp, widen(covariance), [1] * iterations)
     return saved.whitening, saved
 
@@ -26,4 +26,4 @@ def backward(xp: Arithmetic, d_whitening: Array, saved: Iterated) -> Array:
     return newton_schulz.backward(xp, d_whitening, saved, [1] * len(saved.factors))
 
 
-METHOD = Method(forward, backward, needs_definite=_resolves_rounding)
+METHOD = Method(forward, backward, needs_definite=_amplifies_rounding)

@@ -7,7 +7,7 @@ from typing import Any
 
 from bwref._passes.cpu import compiling
 from bwref._passes.cpu.assembly import assembled
-from bwref._passes.fused import Operation
+from bwref._passes.fused import Pass
 from bwref._passes.fused.programs import Program
 from bwref._passes.protocol import Unavailable
 
@@ -39,9 +39,9 @@ def load(name: str) -> ctypes.CDLL:
 class Call:
     """A job in the form that the library of one instruction set takes."""
 
-    def __init__(self, instruction_set: str, job: Operation | Program) -> None:
+    def __init__(self, instruction_set: str, job: Pass | Program) -> None:
         self._entry = load(instruction_set).bw_run
-        if isinstance(job, Operation):
+        if isinstance(job, Pass):
             self._steps, sizes = None, job.sizes
         else:
             self._steps, registers = assembled(job)

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Kernel, Operation
+from bwref._passes.fused import Kernel, Pass
 
 _pass = Primitive("whitening_pass")
 _pass.multiple_results = True
@@ -71,12 +71,12 @@ def _operands(arrays: Sequence[Any], present: Sequence[bool], absent: Any = None
     return [next(given) if has else absent for has in present]
 
 
-def _portably(*arrays: Any, operation: Operation, present: Sequence[bool], target: str) -> Any:
+def _portably(*arrays: Any, operation: Pass, present: Sequence[bool], target: str) -> Any:
     with jax.numpy_rank_promotion("allow"):
         return list(operation.portably(*_operands(arrays, present)))
 
 
-def _natively(*arrays: Any, operation: Operation, present: Sequence[bool], target: str) -> Any:
+def _natively(*arrays: Any, operation: Pass, present: Sequence[bool], target: str) -> Any:
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in operation.shapes]
     operands = _operands(arrays, present, jnp.zeros(0, np.float32))
     return jax.ffi.ffi_call(target, results)(*operands, sizes=np.array(operation.sizes, np.int64))

@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Kernel, Operation
+from bwref._passes.fused import Kernel, Pass
 from bwref._passes.fused.programs import Program
 
 MAX_BLOCK = 96
@@ -21,7 +21,7 @@ class Runner:
     instruction_set: str
     runs_programs = True
 
-    def kernel(self, job: Operation | Program) -> Kernel:
+    def kernel(self, job: Pass | Program) -> Kernel:
         call, shapes = library.Call(self.instruction_set, job), job.shapes
 
         def run(*operands: Any) -> tuple[Any, ...]:

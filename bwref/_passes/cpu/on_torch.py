@@ -9,7 +9,7 @@ import torch
 
 from bwref._arrays.torch_private import LIBRARY_PATH
 from bwref._passes.cpu import library
-from bwref._passes.fused import Kernel, Operation
+from bwref._passes.fused import Kernel, Pass
 from bwref._passes.fused.programs import Program
 
 MAX_BLOCK = 128
@@ -22,7 +22,7 @@ class Runner:
     instruction_set: str
     runs_programs = True
 
-    def kernel(self, job: Operation | Program) -> Kernel:
+    def kernel(self, job: Pass | Program) -> Kernel:
         call, shapes, openmp = library.Call(self.instruction_set, job), job.shapes, _openmp()
 
         def run(*operands: Any) -> tuple[Any, ...]:

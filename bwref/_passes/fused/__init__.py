@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operation:
+class Pass:
     """One of the `PASSES`, over batches of one shape."""
 
     name: str
@@ -99,7 +99,7 @@ class Runner(Protocol):
     def runs_programs(self) -> bool:
         """Whether it also has kernels for the recorded work on the small matrices."""
 
-    def kernel(self, job: Operation | Program) -> Kernel:
+    def kernel(self, job: Pass | Program) -> Kernel:
         """Prepare a pass or a program to run. The kernel does not check its operands."""
 
 
@@ -110,7 +110,7 @@ class FusedPasses:
         self, runner: Runner, xp: Namespace, x: Array, axis: int, groups: Groups, blocks: Groups
     ) -> None:
         self._xp, self._shape, self._axis = xp, tuple(x.shape), axis % x.ndim
-        operations = [Operation(name, self._shape, self._axis, groups, blocks) for name in PASSES]
+        operations = [Pass(name, self._shape, self._axis, groups, blocks) for name in PASSES]
         # An empty batch has no memory to hand to a kernel.
         self._measure, self._apply, self._reduce, self._input_gradient = (
             each.portably if 0 in self._shape else runner.kernel(each) for each in operations

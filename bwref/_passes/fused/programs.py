@@ -11,7 +11,7 @@ from typing import Any
 
 from bwref._arrays.groups import Groups
 from bwref._arrays.nests import Structure, flatten, unflatten
-from bwref._passes.fused.symbols import Node, Recorder, Unrecordable
+from bwref._passes.fused.symbols import Instruction, Recorder, Unrecordable
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Program:
     """
 
     groups: Groups
-    steps: tuple[Node, ...]  # A step named "store" writes its input to the array `value`.
+    steps: tuple[Instruction, ...]  # A step named "store" writes its input to the array `value`.
     layouts: tuple[str, ...]  # each array's `Symbol.axes`
     shapes: tuple[tuple[int, ...], ...]  # of the results
     structure: Structure  # of the nest that holds the results
@@ -52,7 +52,7 @@ def record(
     return Program(groups, steps, layouts, tuple(x.shape for x in outputs), results)
 
 
-def _in_order(nodes: list[Node], outputs: list[int], inputs: int) -> tuple[Node, ...]:
+def _in_order(nodes: list[Instruction], outputs: list[int], inputs: int) -> tuple[Instruction, ...]:
     """The steps that the outputs depend on, in an order that keeps few values alive at once.
 
     Each input is loaded just before its first use, and each result is stored as soon as it exists.
@@ -60,7 +60,7 @@ def _in_order(nodes: list[Node], outputs: list[int], inputs: int) -> tuple[Node,
     needed = set(outputs)
     for index in reversed(range(len(nodes))):
         needed.update(nodes[index].inputs if index in needed else ())
-    steps: list[Node] = []
+    steps: list[Instruction] = []
     places: dict[int, int] = {}
 
     def place(index: int) -> int:
@@ -69,7 +69,7 @@ def _in_order(nodes: list[Node], outputs: list[int], inputs: int) -> tuple[Node,
             places[index] = len(steps)
             steps.append(node)
             for number in (inputs + i for i, output in enumerate(outputs) if output == index):
-                steps.append(Node("store", (places[index],), node.tall, node.wide, number))
+                steps.append(Instruction("store", (places[index],), node.tall, node.wide, number))
         return places[index]
 
     for index in sorted(needed):

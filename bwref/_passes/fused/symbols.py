@@ -18,7 +18,7 @@ class Unrecordable(Exception):
     """The code needs an operation that no kernel has."""
 
 
-class Node(NamedTuple):
+class Instruction(NamedTuple):
     """An operation on earlier nodes. Its result has g rows if tall, and g columns if wide."""
 
     name: str
@@ -81,14 +81,14 @@ class Recorder:
 
     def __init__(self, groups: Groups, *, tf32: bool) -> None:
         self.groups, self.tf32 = groups, tf32
-        self.nodes: dict[Node, int] = {}
+        self.nodes: dict[Instruction, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         raise Unrecordable(f"the operation {name}")
 
     def record(self, name: str, axes: str, *inputs: Symbol, value: float = 0) -> Symbol:
         tall, wide = axes[-2:-1] == "g", axes[-1:] in ("g", "F")
-        node = Node(name, tuple(x.node for x in inputs), tall, wide, value)
+        node = Instruction(name, tuple(x.node for x in inputs), tall, wide, value)
         return Symbol(self, self.nodes.setdefault(node, len(self.nodes)), axes)
 
     def load(self, number: int, shape: tuple[int, ...]) -> Symbol:

@@ -8,7 +8,7 @@ are multiplied in one call.
 from typing import NamedTuple
 
 from bwref._arrays.groups import Groups
-from bwref._passes.portable.pieces import Diagonal, OwnPlanes, Piece, Planes
+from bwref._passes.portable.pieces import DiagonalPiece, ExamplesPiece, Piece, PlanesPiece
 from bwref._passes.portable.samples import Samples
 
 _MIN_SLAB = 16
@@ -18,7 +18,7 @@ _MAX_DENSE = 256
 """Up to this width, a GPU multiplies a row in less time than it takes to move it."""
 
 
-class Layout(NamedTuple):
+class SlabLayout(NamedTuple):
     kind: type[Piece]
     slabs: Groups
     counts: list[int]  # of the slabs in each piece
@@ -41,7 +41,7 @@ _TUNINGS = {
 }
 
 
-def for_cpu(samples: Samples, size: int) -> Layout:
+def for_cpu(samples: Samples, size: int) -> SlabLayout:
     """Groups of ``size`` in the pieces that multiply fastest."""
     tuning = _TUNINGS[samples.xp.engine]
     kind, slabs = _least(samples, size)
@@ -50,34 +50,34 @@ def for_cpu(samples: Samples, size: int) -> Layout:
         slabs = wide if wide.features // wide.size <= tuning.max_pieces else slabs
     full, last = divmod(slabs.features, slabs.size)
     apart = kind is Piece and full <= tuning.max_pieces
-    return Layout(kind, slabs, [1] * full if apart else [full], last)
+    return SlabLayout(kind, slabs, [1] * full if apart else [full], last)
 
 
-def for_accelerator(samples: Samples, size: int) -> Layout:
+def for_accelerator(samples: Samples, size: int) -> SlabLayout:
     """Groups of ``size`` in one piece, since every cut and join is a pass through memory."""
     kind, slabs = _least(samples, size)
-    if kind is Planes and samples.xp.engine == "xla":
+    if kind is PlanesPiece and samples.xp.engine == "xla":
         kind = Piece
     if slabs.features % slabs.size and slabs.features <= _MAX_DENSE:
         kind, slabs = Piece, slabs.whole
-    return Layout(kind, slabs, [slabs.count], 0)
+    return SlabLayout(kind, slabs, [slabs.count], 0)
 
 
-def for_examples(samples: Samples, size: int) -> Layout:
+def for_examples(samples: Samples, size: int) -> SlabLayout:
     """One batched product over all examples and groups."""
     slabs = Groups(samples.features, size)
-    return Layout(OwnPlanes, slabs, [slabs.count], 0)
+    return SlabLayout(ExamplesPiece, slabs, [slabs.count], 0)
 
 
 def _least(samples: Samples, size: int) -> tuple[type[Piece], Groups]:
     """The kind of piece that needs the least copying, and its narrowest useful slabs."""
     if size == 1:
-        return Diagonal, _slabs(samples, 1, 1)
-    # Planes need no copy, but each example gets a matrix of its own when they are summed. With
+        return DiagonalPiece, _slabs(samples, 1, 1)
+    # PlanesPiece need no copy, but each example gets a matrix of its own when they are summed. With
     # fewer positions than features, those matrices would be larger than the batch.
     slabs = _slabs(samples, size, _MIN_SLAB)
     planes = isinstance(samples.trailing, int) and samples.trailing >= slabs.size > 1
-    return Planes if planes else Piece, slabs
+    return PlanesPiece if planes else Piece, slabs
 
 
 def _slabs(samples: Samples, size: int, least: int) -> Groups:

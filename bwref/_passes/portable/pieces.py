@@ -74,7 +74,7 @@ class Piece:
         return self.precision.factor(x), self.precision.factor(matrices)
 
 
-class Planes(Piece):
+class PlanesPiece(Piece):
     """Channels-first maps, multiplied example by example as they lie: (n, count, width, s)."""
 
     def arrange(self, flat: Array) -> Array:
@@ -103,8 +103,8 @@ class Planes(Piece):
         return super()._factors(self.xp.matrix_transpose(matrices), x)
 
 
-class OwnPlanes(Planes):
-    """`Planes` whose sums, vectors and matrices all keep the batch axis."""
+class ExamplesPiece(PlanesPiece):
+    """`PlanesPiece` whose sums, vectors and matrices all keep the batch axis."""
 
     def total(self, arranged: Array) -> Array:
         return self.xp.sum(arranged, axis=3)
@@ -116,7 +116,7 @@ class OwnPlanes(Planes):
         return self.xp.gram_of_rows(a, b)
 
 
-class Diagonal(Piece):
+class DiagonalPiece(Piece):
     """Slabs of one feature, whose products are elementwise."""
 
     def arrange(self, flat: Array) -> Array:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bwref._arrays.namespaces import Array
-from bwref._passes.portable.layouts import Layout
-from bwref._passes.portable.pieces import OwnPlanes
+from bwref._passes.portable.layouts import SlabLayout
+from bwref._passes.portable.pieces import ExamplesPiece
 from bwref._passes.portable.precision import Precision
 from bwref._passes.portable.samples import Samples
 
@@ -16,14 +16,14 @@ Operand = tuple[Array, ...]
 class Products:
     """Products between a batch and a stack of matrices, one for each of ``slabs``."""
 
-    def __init__(self, samples: Samples, precision: Precision, layout: Layout) -> None:
+    def __init__(self, samples: Samples, precision: Precision, layout: SlabLayout) -> None:
         self.xp = xp = samples.xp
         kind, self.slabs, counts, self._last = layout
         width = self.slabs.size
         self._pieces = [kind(xp, samples, precision, count, width) for count in counts]
         if self._last:
             self._pieces.append(kind(xp, samples, precision, 1, self._last))
-        self._all_alone = counts[0] == 1 and kind is not OwnPlanes
+        self._all_alone = counts[0] == 1 and kind is not ExamplesPiece
         self._padding = sum(counts) * width + self._last - samples.features
 
     def arrange(self, flat: Array) -> Operand:

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from bwref._arrays.groups import Groups
 from bwref._passes.fused.programs import Program
-from bwref._passes.fused.symbols import Node
+from bwref._passes.fused.symbols import Instruction
 
 _START = """\
 def small_matrices({arguments}):
@@ -75,7 +75,7 @@ def kernel_of(program: Program) -> tuple[Any, tuple[float, ...]]:
     )
 
 
-def _code(program: Program, index: int, step: Node) -> str:
+def _code(program: Program, index: int, step: Instruction) -> str:
     if step.name == "constant":
         return f"one * c{index}"
     if step.name not in ("load", "store"):

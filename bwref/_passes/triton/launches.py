@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from bwref._passes.fused import Operands, Operation
+from bwref._passes.fused import Operands, Pass
 from bwref._passes.fused.programs import Program
 from bwref._passes.triton import kernels
 from bwref._passes.triton.generated import kernel_of, width_of
@@ -36,7 +36,7 @@ def of_program(program: Program, arrays: tuple[Any, ...]) -> Iterator[Launch]:
 
 
 def of_pass(
-    operation: Operation, operands: Operands, results: tuple[Any, ...], *, tf32: bool
+    operation: Pass, operands: Operands, results: tuple[Any, ...], *, tf32: bool
 ) -> Iterator[Launch]:
     _, leading, features, plane, group_size, _ = operation.sizes
     groups = operation.groups if operation.name == "measure" else operation.blocks

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton
 
-from bwref._passes.fused import Kernel, Operands, Operation
+from bwref._passes.fused import Kernel, Operands, Pass
 from bwref._passes.fused.programs import Program
 from bwref._passes.triton import launches
 
@@ -17,11 +17,11 @@ class Runner:
     name = "triton"
     runs_programs = True
 
-    def kernel(self, job: Operation | Program) -> Kernel:
+    def kernel(self, job: Pass | Program) -> Kernel:
         def run(*operands: Any) -> tuple[Any, ...]:
             tensors: list[Any] = [None if x is None else x.contiguous() for x in operands]
             like = tensors[0]
-            maps = isinstance(job, Operation) and job.name in ("apply", "input_gradient")
+            maps = isinstance(job, Pass) and job.name in ("apply", "input_gradient")
             dtype = like.dtype if maps else torch.float32
             results = tuple(like.new_empty(shape, dtype=dtype) for shape in job.shapes)
             if isinstance(job, Program):

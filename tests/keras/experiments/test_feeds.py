@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bwkeras._experiments.datasets.feeds import Epoch, crop_and_flip
+from bwkeras._experiments.datasets.feeds import EpochBatches, crop_and_flip
 from bwkeras._experiments.datasets.imagenet import Streamed
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.training import sgd
@@ -43,7 +43,7 @@ def test_test_images_are_cut_from_the_centre(folder):
 
 
 def epoch(source, number):
-    batches = Epoch(source, number, steps=2, batch_size=4, seed=0, augment=True)
+    batches = EpochBatches(source, number, steps=2, batch_size=4, seed=0, augment=True)
     return [np.concatenate(parts) for parts in zip(batches[0], batches[1], strict=True)]
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from bwkeras import models, scores
 from bwkeras._experiments import files
-from bwkeras._experiments.datasets.feeds import BatchSource, Epoch, InMemory
+from bwkeras._experiments.datasets.feeds import BatchSource, EpochBatches, InMemory
 from bwkeras._experiments.files import Json
 from bwkeras._experiments.training import devices, estimates, fitting
 from bwkeras._experiments.training.estimates import TwoEstimates
@@ -44,7 +44,7 @@ def _train(workspace: Workspace, settings: Json, label: str, folder: Path) -> Js
         workspace.scorer = scores.Scorer(real[chosen], features.network(workspace, settings))
     epochs, steps, seed = (settings[name] for name in ("epochs", "steps", "seed"))
     batch_size = settings["batch_size"] * settings["n_dis"]
-    batches = partial(Epoch, feed, steps=steps, batch_size=batch_size, seed=seed)
+    batches = partial(EpochBatches, feed, steps=steps, batch_size=batch_size, seed=seed)
     with devices.scope(settings["policy"]) as synchronized:
         gan = _gan(feed, settings, synchronized)
         history = fitting.fit(gan, batches, epochs, dict, label, folder / BACKUPS)
