@@ -7,6 +7,9 @@ from typing import Any
 import keras
 from keras.src.backend.common import masking, symbolic_scope
 
+TRACKING_PREFIX = "_self_"
+"""What the attributes start with that Keras lets TensorFlow's checkpoints add to a layer."""
+
 
 @dataclass(frozen=True)
 class Node:

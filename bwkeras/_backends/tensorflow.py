@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from bwkeras._backends import keras_private, tensorflow_private
@@ -34,13 +33,14 @@ def warn_when_few(x: Any, axis: int, most: int, message: str) -> None:
     # XLA has no operation that prints, and a saved graph may be given to it later.
     if tensorflow_private.in_xla() or tensorflow_private.is_saving():
         return
-    # Shapes in int32 stay on the host, where the condition is decided.
-    samples = tf.reduce_prod(tf.gather(tf.shape(x), np.delete(range(len(x.shape)), axis)))
-    tf.cond(
-        (samples > 0) & (samples <= most),
-        lambda: tf.raw_ops.Print(input=0, data=[], message=message, first_n=1),
-        lambda: tf.constant(0),
-    )
+    entries = tf.size(x, tf.int64)  # The host knows this without asking the device.
+    # A condition that a GPU computed would make the host wait for it.
+    with tf.device("CPU:0"):
+        tf.cond(
+            (entries > 0) & (entries <= most * x.shape[axis]),
+            lambda: tf.raw_ops.Print(input=0, data=[], message=message, first_n=1),
+            lambda: tf.constant(0),
+        )
 
 
 @contextmanager

@@ -161,7 +161,8 @@ class TensorFlowNamespace(DefaultNamespace):
         return matrices if self._uses_xla_dot else super().for_multi_dot(matrices)
 
     def avoids_eigh(self, size: int) -> bool:
-        return self.engine == "xla"  # which has only a loop of Jacobi rotations
+        # XLA has only a loop of Jacobi rotations. Without it, a GPU waits after each matrix.
+        return (self.engine == "xla" or (self._on_gpu and self.accelerated)) and size <= 256
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         if not (tf.inside_function() and private.in_xla()):

@@ -159,7 +159,8 @@ def _attributes(layer: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(layer).items()
-        if not (name in _bookkeeping() or name.startswith("_self_") or hasattr(type(layer), name))
+        if not (name in _bookkeeping() or hasattr(type(layer), name))
+        and not name.startswith(keras_private.TRACKING_PREFIX)
     }
 
 

@@ -104,7 +104,8 @@ def _snapshot(tensor: Any, mask: Any = None) -> checking.Snapshot:
         unmasked = np.expand_dims(to_numpy(mask) != 0, tuple(range(len(mask.shape), values.ndim)))
     rounding = checking.rounding(tensor.dtype)
     is_half = rounding > checking.rounding("float32")
-    if rounding and backend.namespace(tensor).tf32:
+    # On PyTorch a GPU's convolutions use TF32 by default, though its products do not.
+    if rounding and (backend.namespace(tensor).tf32 or getattr(tensor, "is_cuda", False)):
         rounding = max(rounding, checking.TF32_ROUNDING)
     return checking.Snapshot(np.array(values, np.float32 if is_half else None), rounding, unmasked)
 

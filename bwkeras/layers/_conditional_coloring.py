@@ -94,7 +94,7 @@ class ConditionalColoring(keras.layers.Layer):
         if self.num_bases:
             bases = backend.tensor(self.class_gamma, self.compute_dtype)
             mixed = xp.product(own(self.mixture), xp.reshape(bases, (self.num_bases, -1)))
-            matrices = xp.reshape(mixed, (-1, *gamma.shape))
+            matrices = xp.reshape(xp.cast(mixed, gamma.dtype), (-1, *gamma.shape))
         else:
             matrices = own(self.class_gamma)
         shifts = xp.where(known[:, None], beta + own(self.class_beta), np.nan)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.ao.nn.intrinsic import _FusedModule as FusedModule
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -95,8 +97,21 @@ def is_from_pretrained(x: Tensor | None) -> bool:
     return getattr(x, "_is_hf_initialized", False)
 
 
+def cpu_rounds_products() -> bool:
+    """Whether oneDNN may round the factors of a float32 product. Few processors have TF32."""
+    precision = torch.backends.mkldnn.matmul.fp32_precision
+    return precision == "bf16" or (precision == "tf32" and torch.cpu._is_amx_fp16_supported())
+
+
 def in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
+
+
+def is_compiled_for_cpu(tensors: Iterable[Tensor]) -> bool:
+    """Whether ``torch.compile``, and nothing else, records these tensors, and for a CPU."""
+    return not torch._C._are_functorch_transforms_active() and all(
+        type(x) in (FakeTensor, FunctionalTensor) and x.is_cpu for x in tensors
+    )
 
 
 def is_transforming() -> bool:

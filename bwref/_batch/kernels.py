@@ -48,5 +48,5 @@ def kernels(x: Any = None, *, axis: int = -1, group_size: int | None = 64) -> Ke
     x = np.broadcast_to(np.float32(0), (64, 32, 32, 64)) if x is None else as_array("x", x)
     groups = Settings(method=DEFAULT_METHOD, axis=axis, group_size=group_size).groups(x.shape)
     xp = namespace_of(x)
-    choice = choose(xp, x, x.dtype, groups.size, watched=xp.watcher(x) == "tracer")
+    choice = choose(xp, x, x.dtype, groups.size, axis=axis, watched=xp.watcher(x) == "tracer")
     return Kernels(choice.name, choice.reason)

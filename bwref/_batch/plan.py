@@ -50,14 +50,14 @@ def plan_for(
 
     Eager code finds its plan again in the next step. Traced code keeps it in the trace.
 
-    ``own_gradient`` promises that autograd sees the plan only through `Plan.train`, which brings
-    its own gradient. Only then can kernels run on arrays that are being differentiated.
+    ``own_gradient`` promises that autograd sees the plan only through `Plan.train`. Only then
+    can kernels run on arrays that are being differentiated.
     """
     arrays = (x, weight, bias, mask, *(state or ()))
     watcher = xp.watcher(arrays)
     watched = watcher == "tracer" or (watcher == "autograd" and not own_gradient)
     key = None
-    if watcher != "tracer":
+    if watcher != "tracer" and not xp.compiling:
         kinds = [None if each is None else (each.shape, each.dtype) for each in arrays]
         key = (xp, settings, watched, os.environ.get(SWITCH), *kinds)
         if plan := _plans.get(key):
@@ -110,8 +110,9 @@ class Plan:
         self._xp, self._settings = xp, settings
         self.groups = groups = settings.groups(x.shape)
         blocks = blocks_of(groups, weight)
+        narrow = tolerates_half_precision(settings)
         choice = choose(
-            xp, x, dtype, blocks.size, watched=watched, narrow=tolerates_half_precision(settings)
+            xp, x, dtype, blocks.size, axis=settings.axis, watched=watched, narrow=narrow
         )
         self.passes = choice.passes(xp, x, settings.axis, groups, blocks)
 

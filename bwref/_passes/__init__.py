@@ -52,13 +52,20 @@ class Choice(NamedTuple):
         self, xp: Namespace, groups: Groups, function: Callable[..., Any], *constants: Any
     ) -> Callable[..., Any]:
         """``partial(function, xp, *constants)`` on small matrices, as one kernel if it can be."""
-        if self.runner and self.runner.runs_programs and groups.size > 1:
+        if self.runner and groups.size > 1:
             return SmallFunction(self.runner, xp, groups, function, *constants)
         return partial(function, xp, *constants)
 
 
 def choose(
-    xp: Namespace, x: Array, dtype: Any, width: int, *, watched: bool, narrow: bool = False
+    xp: Namespace,
+    x: Array,
+    dtype: Any,
+    width: int,
+    *,
+    axis: int = -1,
+    watched: bool,
+    narrow: bool = False,
 ) -> Choice:
     """The fastest implementation for arrays of ``dtype`` that lie where ``x`` does.
 
@@ -66,6 +73,7 @@ def choose(
 
     Args:
         width: The side of the matrices that are multiplied.
+        axis: The feature axis of ``x``, if the choice is for passes over it.
         watched: Whether the framework must see each operation, to differentiate or to trace it.
         narrow: Whether the centred batch and the maps may be rounded to a half-precision ``dtype``.
     """
@@ -79,11 +87,11 @@ def choose(
     found: Runner | Unavailable | str
     if watched and array_api_compat.is_torch_array(x):
         # On JAX a kernel is a primitive, which the framework sees like any other operation.
-        found = "PyTorch is compiling, tracing or transforming, or this is no plain tensor"
+        found = "PyTorch is exporting, tracing or transforming, or this is no plain tensor"
     elif kind == "triton":
         from bwref._passes import triton
 
-        found = triton.runner(xp, x, dtype, width, narrow=narrow)
+        found = triton.runner(xp, x, axis, dtype, width, narrow=narrow)
     else:
         from bwref._passes import cpu
 
@@ -100,7 +108,8 @@ def select(
 ) -> Passes:
     """The passes for one use outside a layer's step, on ``x`` and these other ``operands``."""
     watched = xp.watcher((x, *operands)) != "nothing"
-    return choose(xp, x, x.dtype, blocks.size, watched=watched).passes(xp, x, axis, groups, blocks)
+    choice = choose(xp, x, x.dtype, blocks.size, axis=axis, watched=watched)
+    return choice.passes(xp, x, axis, groups, blocks)
 
 
 def for_examples(xp: Namespace, x: Array, groups: Groups) -> PortablePasses:

@@ -163,6 +163,9 @@ class BatchWhitening(RunningNorm):
     def _whitening_for_inference(self) -> Any:
         if (constant := _onnx.constant(self)) is not None:
             return constant
+        if torch.is_grad_enabled() and namespace_of(self.running_mean).accelerated:
+            # Recognizing the statistics waits for the device, which a training step must not.
+            return self._whitening()
         return self._whitening(_REMEMBERED.setdefault(self, RememberedWhitening()))
 
     def _whitening(self, derive: Callable[..., Any] = estimated_whitening) -> Any:

@@ -14,6 +14,9 @@ from tests.benchmarks.timing import processor
 
 BACKENDS = {"graph": "tensorflow", "xla": "tensorflow", "jax": "jax", "torch": "torch"}
 MODULES = {
+    "steps": "whole_steps",
+    "module-steps": "whole_steps",
+    "compiled-steps": "whole_steps",
     "images": "layer_time",
     "others": "layer_time",
     "held-out": "layer_time",
@@ -35,6 +38,12 @@ MODULES = {
 }
 # These need JAX's CUDA plugin but no GPU, so they run only when named, and only under XLA.
 MODELLED = dict.fromkeys(["gpu-model", "gpu-model-others", "gpu-model-resnet"], "gpu_model.suites")
+ONLY_IN = {"compiled-steps": ["torch"]} | {
+    suite: ["jax", "torch"] for suite in MODULES if suite.startswith(("module", "fused"))
+}
+# By default glibc hands every large array's pages back to the system, and faults them in again at
+# the next step. That can double batch norm's time, and it varies from run to run.
+NO_PAGE_FAULTS = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def measure(mode, suite, arguments):
@@ -66,8 +75,13 @@ def main():
             if suite in MODELLED and mode not in ("xla", "jax"):
                 print(f"\n{suite} models XLA, so it has nothing to say of the mode {mode}.")
                 continue
-            if MODULES.get(suite) in ("modules", "fused") and mode not in ("jax", "torch"):
+            if mode not in ONLY_IN.get(suite, BACKENDS):
                 continue
+            for name, value in NO_PAGE_FAULTS.items():
+                # A heap that never shrinks would hide what a step needs.
+                os.environ.pop(name, None) if "memory" in suite else os.environ.update(
+                    {name: value}
+                )
             # By module name, since a spawned process does not import `__main__` of a package.
             target = import_module("tests.benchmarks.__main__").measure
             process = multiprocessing.get_context("spawn").Process(

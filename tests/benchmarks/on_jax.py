@@ -37,6 +37,12 @@ def training(layer, mode, x, dy):
     return compiled(step, mode, *values(layer), x, dy)
 
 
+def train_step(model, mode, x, labels):
+    others = (model.optimizer.variables, model.metrics_variables)
+    state = (*values(model), *([variable.value for variable in each] for each in others))
+    return compiled(model.train_step, mode, state, (x, labels))
+
+
 def inference(layer, mode, x):
     return compiled(lambda *arguments: layer.stateless_call(*arguments)[0], mode, *values(layer), x)
 

@@ -32,6 +32,10 @@ def training(layer, mode, x, dy):
     return compiled(step, mode, x, dy)
 
 
+def train_step(model, mode, x, labels):
+    return compiled(model.train_step, mode, (x, labels))
+
+
 def inference(layer, mode, x):
     return compiled(layer, mode, x)
 

@@ -26,6 +26,10 @@ def training(layer, mode, x, dy):
     return compiled(step, mode, x.detach().requires_grad_())
 
 
+def train_step(model, mode, x, labels):
+    return compiled(model.train_step, mode, (x, labels))
+
+
 def inference(layer, mode, x):
     return compiled(torch.no_grad()(layer), mode, x)
 

@@ -1,6 +1,7 @@
 """Training on every visible GPU, in the precision asked for."""
 
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -29,7 +30,21 @@ def resolve(policy: str) -> str:
     """`auto` is mixed precision where that is faster. Bfloat16 needs no loss scaling."""
     if policy != "auto":
         return policy
-    return "mixed_bfloat16" if accelerators() else "float32"
+    found = accelerators()
+    return "mixed_bfloat16" if found and all(map(_has_bfloat16, found)) else "float32"
+
+
+def _has_bfloat16(device: Any) -> bool:
+    """Only NVIDIA's GPUs before Ampere, whose versions are below 8, are taken to lack it."""
+    if _BACKEND == "tensorflow":
+        details = map(
+            _framework.config.experimental.get_device_details,
+            _framework.config.get_visible_devices("GPU"),
+        )
+        return all(each.get("compute_capability", (8, 0)) >= (8, 0) for each in details)
+    if _BACKEND == "jax":
+        return not re.fullmatch(r"[1-7]\.\d", str(getattr(device, "compute_capability", "")))
+    return bool(_framework.cuda.is_bf16_supported(including_emulation=False))
 
 
 @cache

@@ -20,6 +20,7 @@ class DefaultNamespace:
 
     engine: Engine = "eager"
     accelerated = False
+    compiling = False
     half_types: tuple[Any, ...] = ()
     tf32 = False
     custom_gradients = True

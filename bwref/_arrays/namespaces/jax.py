@@ -12,6 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from bwref._arrays.namespaces.default import Array, DefaultNamespace, T
 
+_FINER_THAN_TF32 = re.compile(r"highest|float32|F32_.*|F64_.*|.*_X\d")
+"""JAX's names for such precisions. One that ends in _X3, say, adds up three coarse products."""
+
 
 class JaxNamespace(DefaultNamespace):
     engine = "xla"
@@ -21,7 +24,9 @@ class JaxNamespace(DefaultNamespace):
     def __init__(self, *, exact: bool = False) -> None:
         # With no device given, constants follow the arrays that they meet.
         super().__init__(jnp)
-        exact = exact or jax.config.jax_default_matmul_precision in ("highest", "float32")
+        exact = exact or bool(
+            _FINER_THAN_TF32.fullmatch(jax.config.jax_default_matmul_precision or "")
+        )
         self.tf32 = not exact and jax.default_backend() == "gpu" and _has_tf32(jax.devices()[0])
 
     def without_tf32(self) -> "JaxNamespace":

@@ -138,6 +138,10 @@ class Activations(Protocol):
         """Whether the step should be laid out for a GPU or TPU."""
 
     @property
+    def compiling(self) -> bool:
+        """Whether ``torch.compile`` is recording the step. It records kernels too."""
+
+    @property
     def half_types(self) -> tuple[Any, ...]:
         """The library's float16 and bfloat16, in that order, or none if it cannot multiply them."""
 
@@ -212,7 +216,7 @@ class Framework(Protocol):
     def watcher(self, arrays: Any) -> Watcher:
         """What observes the operations on a nest of arrays, and so would miss a kernel's.
 
-        "autograd" records them for a backward pass. A "tracer" is anything else, such as a compiler
+        "autograd" records them for a backward pass. A "tracer" is anything else, such as an export
         or ``vmap``, and is also the answer where the library cannot tell.
         """
 

@@ -15,6 +15,9 @@ from bwref._arrays.namespaces.default import Array, DefaultNamespace
 from bwref._arrays.namespaces.protocols import Watcher
 from bwref._arrays.nests import Structure, flatten, unflatten
 
+_BLOCKS, _LEAST_ROWS = 256, 512
+"""How many blocks of threads fill a large GPU, and how many rows are worth one of them."""
+
 
 @dataclass(frozen=True)
 class _Rule:
@@ -98,24 +101,28 @@ class TorchNamespace(DefaultNamespace):
     def __init__(self, device: Any) -> None:
         super().__init__(compat, device)
         self.accelerated = device.type != "cpu"
+        self.compiling = torch.compiler.is_compiling()
         self.tf32 = (
             device.type == "cuda"
             and torch.backends.cuda.matmul.fp32_precision == "tf32"
             and torch.cuda.get_device_capability(device) >= (8, 0)
         )
+        # `set_float32_matmul_precision` reaches a CPU too, whose rounding the ridge does not cover.
+        # The setting is global, so float64 is the one way round it. An export must not keep that.
+        exported = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        self._widens = not (self.accelerated or exported) and torch_private.cpu_rounds_products()
         # TorchScript and an exported program cannot hold a Python function, and the rules are for
         # reverse mode only.
-        self.custom_gradients = not (
-            torch.jit.is_tracing()
-            or torch.compiler.is_exporting()
-            or torch_private.in_forward_mode()
-        )
+        self.custom_gradients = not (exported or torch_private.in_forward_mode())
 
     def watcher(self, arrays: Any) -> Watcher:
-        if not self.custom_gradients or torch_private.is_transforming():
-            return "tracer"
         tensors = flatten(arrays)[0]
-        if not torch_private.hold_their_values(tensors, self._device):
+        if self.compiling:
+            takes_kernels = torch_private.is_compiled_for_cpu(tensors)
+        else:
+            plain = not torch_private.is_transforming()
+            takes_kernels = plain and torch_private.hold_their_values(tensors, self._device)
+        if not (takes_kernels and self.custom_gradients):
             return "tracer"
         records = torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
         return "autograd" if records else "nothing"
@@ -182,12 +189,35 @@ class TorchNamespace(DefaultNamespace):
         return torch.autocast(kind, enabled=False) if active else nullcontext()
 
     def matmul(self, a: Array, b: Array) -> Array:
+        if self._widens and a.dtype == torch.float32:
+            return (a.double() @ b.double()).float()
         with self._without_autocast():
             return a @ b
 
+    def gram(self, a: Array, b: Array) -> Array:
+        rows = a.shape[-2]
+        on_gpu = self.accelerated and self.custom_gradients
+        if not (on_gpu and a.ndim == 3 and isinstance(rows, int) and rows >= 2 * _LEAST_ROWS):
+            return super().gram(a, b)
+        # A batched product gives each matrix one block of threads, however many rows it sums. So
+        # deal the rows out to more matrices. In turns, that needs no copy of a batch's groups.
+        shares = min(rows // _LEAST_ROWS, -(-_BLOCKS // len(a)))
+        dealt = rows - rows % shares
+
+        def deal(x: Array) -> Array:
+            return (
+                x[:, :dealt]
+                .transpose(0, 1)
+                .reshape(dealt // shares, -1, x.shape[-1])
+                .transpose(0, 1)
+            )
+
+        total = super().gram(deal(a), deal(b)).unflatten(0, (shares, -1)).sum(0)
+        return total if dealt == rows else total + super().gram(a[:, dealt:], b[:, dealt:])
+
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         (a, b), *others = terms
-        if a.ndim != b.ndim or a.ndim > 3:
+        if a.ndim != b.ndim or a.ndim > 3 or self._widens:
             return super().affine(terms, bias)
         # Accumulating inside the products saves passes, and fresh pages for each term.
         add_product = torch.baddbmm if a.ndim == 3 else torch.addmm

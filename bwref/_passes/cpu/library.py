@@ -36,16 +36,19 @@ def load(name: str) -> ctypes.CDLL:
     return library
 
 
-class Call:
-    """A job in the form that the library of one instruction set takes."""
+def described(job: Pass | Program) -> tuple[tuple[int, ...], bytes]:
+    """A job as the library takes it: its sizes, and its steps, of which a pass has none."""
+    if isinstance(job, Pass):
+        return job.sizes, b""
+    steps, registers = assembled(job)
+    return (len(job.steps), registers, job.groups.features, job.groups.size), steps
 
-    def __init__(self, instruction_set: str, job: Pass | Program) -> None:
-        self._entry = load(instruction_set).bw_run
-        if isinstance(job, Pass):
-            self._steps, sizes = None, job.sizes
-        else:
-            self._steps, registers = assembled(job)
-            sizes = (len(job.steps), registers, job.groups.features, job.groups.size)
+
+class Call:
+    """A `described` job, ready to run on the library of one instruction set."""
+
+    def __init__(self, instruction_set: str, sizes: Sequence[int], steps: bytes) -> None:
+        self._entry, self._steps = load(instruction_set).bw_run, steps or None
         self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
 
     def run(self, addresses: Sequence[int | None], threads: int, openmp: Any) -> None:

@@ -1,7 +1,7 @@
-"""The compiled passes as a JAX primitive.
+"""The compiled passes and programs as a JAX primitive.
 
 A trace does not know where it will run. So the primitive becomes compiled code only when it is
-lowered for one CPU. Otherwise, and under every transformation, it is the portable pass.
+lowered for one CPU. Otherwise, and under every transformation, it is array operations.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from bwref._passes.cpu import library
 from bwref._passes.fused import Kernel, Pass
+from bwref._passes.fused.programs import Program
 
 _pass = Primitive("whitening_pass")
 _pass.multiple_results = True
@@ -30,15 +31,14 @@ MAX_BLOCK = 96
 class Runner:
     name: str
     instruction_set: str
-    runs_programs = False  # XLA compiles the small matrices itself.
 
-    def kernel(self, job: Any) -> Kernel:
+    def kernel(self, job: Pass | Program) -> Kernel:
         target = _target(self.instruction_set)
 
         def run(*operands: Any) -> tuple[Any, ...]:
             present = tuple(x is not None for x in operands)
             given = (x for x in operands if x is not None)
-            return tuple(_pass.bind(*given, operation=job, present=present, target=target))
+            return tuple(_pass.bind(*given, job=job, present=present, target=target))
 
         return run
 
@@ -71,15 +71,18 @@ def _operands(arrays: Sequence[Any], present: Sequence[bool], absent: Any = None
     return [next(given) if has else absent for has in present]
 
 
-def _portably(*arrays: Any, operation: Pass, present: Sequence[bool], target: str) -> Any:
+def _portably(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:
     with jax.numpy_rank_promotion("allow"):
-        return list(operation.portably(*_operands(arrays, present)))
+        return list(job.portably(*_operands(arrays, present)))
 
 
-def _natively(*arrays: Any, operation: Pass, present: Sequence[bool], target: str) -> Any:
-    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in operation.shapes]
+def _natively(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:
+    results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in job.shapes]
     operands = _operands(arrays, present, jnp.zeros(0, np.float32))
-    return jax.ffi.ffi_call(target, results)(*operands, sizes=np.array(operation.sizes, np.int64))
+    sizes, steps = library.described(job)
+    attributes = {"sizes": np.array(sizes, np.int64)}
+    attributes |= {"steps": np.frombuffer(steps, np.int32)} if steps else {}
+    return jax.ffi.ffi_call(target, results)(*operands, **attributes)
 
 
 def _lower_for_cpu(context: Any, *values: Any, **settings: Any) -> Any:
@@ -103,7 +106,7 @@ def _jvp(primals: Any, tangents: Any, **settings: Any) -> Any:
     # A training step uses the analytic backward pass, and the compiler then drops these tangents.
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     portably = _as_function_of(moving, primals, settings)
-    if settings["operation"].name == "measure":
+    if isinstance(job := settings["job"], Pass) and job.name == "measure":
         portably = jax.checkpoint(portably)  # Or eager code would keep a centred copy of x.
     points, directions = ([each[i] for i in moving] for each in (primals, tangents))
     return _pass.bind(*primals, **settings), jax.jvp(portably, points, directions)[1]
@@ -124,7 +127,7 @@ def _batched(arrays: Any, axes: Any, **settings: Any) -> Any:
 
 _pass.def_impl(partial(xla.apply_primitive, _pass))
 _pass.def_abstract_eval(
-    lambda *_, operation, **__: [jax.core.ShapedArray(x, np.float32) for x in operation.shapes]
+    lambda *_, job, **__: [jax.core.ShapedArray(x, np.float32) for x in job.shapes]
 )
 mlir.register_lowering(_pass, mlir.lower_fun(_portably))
 mlir.register_lowering(_pass, _lower_for_cpu, platform="cpu")

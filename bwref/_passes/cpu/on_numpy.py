@@ -1,5 +1,6 @@
 """The compiled passes on NumPy's arrays."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,16 +20,15 @@ MAX_BLOCK = 96
 class Runner:
     name: str
     instruction_set: str
-    runs_programs = True
 
     def kernel(self, job: Pass | Program) -> Kernel:
-        call, shapes = library.Call(self.instruction_set, job), job.shapes
+        call, shapes = library.Call(self.instruction_set, *library.described(job)), job.shapes
 
         def run(*operands: Any) -> tuple[Any, ...]:
             arrays = [None if x is None else np.require(x, None, ("C", "A")) for x in operands]
             results = tuple(np.empty(shape, np.float32) for shape in shapes)
             addresses = [None if x is None else x.ctypes.data for x in (*arrays, *results)]
-            call.run(addresses, min((blas.num_threads for blas in _blas()), default=1), None)
+            call.run(addresses, _threads(), None)
             return results
 
         return run
@@ -38,7 +38,11 @@ def obstacle(x: Any, instruction_set: str) -> None:
     """The kernels take every array of NumPy's."""
 
 
+def _threads() -> int:
+    """NumPy has no setting for threads but that of its BLAS. Apple's always uses all cores."""
+    return min((blas.num_threads for blas in _blas()), default=os.cpu_count() or 1)
+
+
 @cache
 def _blas() -> Any:
-    """NumPy has no setting for threads but that of its BLAS."""
     return ThreadpoolController().select(user_api="blas").lib_controllers

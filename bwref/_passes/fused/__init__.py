@@ -95,10 +95,6 @@ class Runner(Protocol):
     def name(self) -> str:
         """The value of ``BWREF_KERNELS`` that chooses it."""
 
-    @property
-    def runs_programs(self) -> bool:
-        """Whether it also has kernels for the recorded work on the small matrices."""
-
     def kernel(self, job: Pass | Program) -> Kernel:
         """Prepare a pass or a program to run. The kernel does not check its operands."""
 

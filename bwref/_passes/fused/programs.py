@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from bwref._arrays.groups import Groups
+from bwref._arrays.namespaces import Array, namespace_of
 from bwref._arrays.nests import Structure, flatten, unflatten
 from bwref._passes.fused.symbols import Instruction, Recorder, Unrecordable
 
@@ -26,6 +27,11 @@ class Program:
     layouts: tuple[str, ...]  # each array's `Symbol.axes`
     shapes: tuple[tuple[int, ...], ...]  # of the results
     structure: Structure  # of the nest that holds the results
+    written: Callable[..., Any]  # the function itself, given a namespace and the inputs
+
+    def portably(self, *inputs: Array) -> tuple[Array, ...]:
+        """Compute the results with array operations, for the cases that no kernel can take."""
+        return tuple(flatten(self.written(namespace_of(inputs[0]), inputs))[0])
 
 
 @lru_cache(512)
@@ -41,15 +47,19 @@ def record(
 
     The arguments are a nest of this ``structure``, whose arrays have these ``shapes``.
     """
+
+    def written(xp: Any, inputs: Any) -> Any:
+        return function(xp, *constants, *unflatten(structure, inputs))
+
     xp = Recorder(groups, tf32=tf32)
     try:
         inputs = [xp.load(number, shape) for number, shape in enumerate(shapes)]
-        outputs, results = flatten(function(xp, *constants, *unflatten(structure, inputs)))
+        outputs, results = flatten(written(xp, inputs))
     except Unrecordable:
         return None
     steps = _in_order(list(xp.nodes), [x.node for x in outputs], len(inputs))
     layouts = tuple(x.axes for x in (*inputs, *outputs))
-    return Program(groups, steps, layouts, tuple(x.shape for x in outputs), results)
+    return Program(groups, steps, layouts, tuple(x.shape for x in outputs), results, written)
 
 
 def _in_order(nodes: list[Instruction], outputs: list[int], inputs: int) -> tuple[Instruction, ...]:

@@ -1,5 +1,6 @@
 """The passes and the small matrices in Triton, for PyTorch on a GPU. No hardware has run them."""
 
+import math
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,8 +13,13 @@ from bwref._passes.protocol import Unavailable
 MAX_BLOCK = 64
 """A wider matrix and its tiles do not fit in one program's registers."""
 
+_ALIGNMENT = 16
+"""Only for lengths that this divides does Triton join neighbouring threads' loads and stores."""
 
-def runner(xp: Namespace, x: Array, dtype: Any, width: int, *, narrow: bool) -> Runner | str:
+
+def runner(
+    xp: Namespace, x: Array, axis: int, dtype: Any, width: int, *, narrow: bool
+) -> Runner | str:
     """Or the reason why there is none. ``narrow`` allows products as coarse as a half ``dtype``."""
     if not array_api_compat.is_torch_array(x):
         return "the Triton kernels take PyTorch's tensors"
@@ -25,5 +31,8 @@ def runner(xp: Namespace, x: Array, dtype: Any, width: int, *, narrow: bool) -> 
         return "the Triton kernels take float32, float16 and bfloat16"
     if not 1 < width <= MAX_BLOCK:
         return f"the Triton kernels take matrices from 2 to {MAX_BLOCK} wide"
+    plane = math.prod(x.shape[axis % x.ndim + 1 :])
+    if x.is_cuda and plane > 1 and plane % _ALIGNMENT:
+        return f"the Triton kernels take channels first in multiples of {_ALIGNMENT} positions"
     coarse = xp.tf32 or (narrow and dtype in xp.half_types)
     return on_torch.obstacle(x) or on_torch.Runner(tf32=coarse)

@@ -15,7 +15,6 @@ from bwref._passes.triton import launches
 class Runner:
     tf32: bool
     name = "triton"
-    runs_programs = True
 
     def kernel(self, job: Pass | Program) -> Kernel:
         def run(*operands: Any) -> tuple[Any, ...]:
@@ -41,6 +40,10 @@ def launch(each: launches.Launch) -> None:
 
 
 def obstacle(x: Any) -> str | None:
+    if torch.compiler.is_compiling():
+        return "torch.compile writes Triton kernels of its own"
+    if torch.version.hip:
+        return "the Triton kernels need tf32x3 products, which ROCm lacks"
     if not (x.is_cuda or (x.is_cpu and triton.knobs.runtime.interpret)):
         return "the tensor is not on a GPU"
     if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 0):

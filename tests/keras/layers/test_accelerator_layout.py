@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bwkeras.layers import BatchWhitening
+from bwref import whiten_vjp
 from tests.support import oracle
 from tests.support.hard_inputs import CHECKS, EPSILON, assert_bounded, randn
 from tests.support.harness import (
@@ -124,9 +125,10 @@ def test_rounding_does_not_add_up_over_many_rows(rng, mean):
     # An error that all rows share hides in dx, and shows in the gradient of the weights before it.
     x, dy = (rounded(rng.normal(shift, size=(400_000, 16)), "bfloat16") for shift in (0, mean))
     _, dx, (d_gamma, _) = traced("mixed_bfloat16", 16)[1](x, dy)
-    expected = traced("float32", 16)[1](x, dy)
+    # In float64, since a float32 sum over so many rows would blur the yardstick.
+    expected = whiten_vjp(np.float64(x), "itn-cor", epsilon=EPSILON)[1](np.float64(dy))
     before = np.maximum(x, 0).T
-    assert distance(before @ dx.astype("float64"), before @ expected.dx) < 0.02
+    assert distance(before @ dx.astype("float64"), before @ expected) < 0.02
     assert distance(d_gamma, np.sum(dy * oracle.whiten(x, "itn-cor", epsilon=EPSILON), 0)) < 0.02
 
 

@@ -129,7 +129,8 @@ def test_a_change_of_the_input_before_the_backward_pass_is_refused(x):
 def test_jax_runs_compiled_code_on_one_cpu_and_nowhere_else(x):
     step = jax.jit(jax.value_and_grad(lambda x: jnp.sin(whiten(x)).sum()))
     calls = step.lower(x).compile().as_text().count('custom_call_target="bwref_')
-    assert calls == (4 if jax.__version_info__ >= (0, 10) else 0)
+    # Four passes, with a program between the first two and between the last two.
+    assert calls == (6 if jax.__version_info__ >= (0, 10) else 0)
     assert "bwref_" not in step.trace(x).lower(lowering_platforms=("cuda",)).as_text()
     exported = jax.export.export(step)(x)
     assert "bwref_" not in exported.mlir_module()

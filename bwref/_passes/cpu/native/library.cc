@@ -1,4 +1,6 @@
 // The library's entry points. It is compiled once for each instruction set, with LANES to suit.
+#include <vector>
+
 #include "affine.h"
 #include "outer.h"
 #include "small.h"
@@ -10,21 +12,10 @@ namespace {
 
 enum Pass { MEASURE, APPLY, REDUCE, INPUT_GRADIENT };
 // The order of `Operands` in Python, and then of up to four results. An absent one is null.
-enum Slot {
-  X,
-  MASK,
-  PIVOT,
-  OFFSET,
-  DY,
-  MATRICES,
-  D_COVARIANCE,
-  BIAS,
-  RESULTS,
-  SLOTS = RESULTS + 4
-};
+enum Slot { X, MASK, PIVOT, OFFSET, DY, MATRICES, D_COVARIANCE, BIAS, RESULTS };
 
 // `sizes` is the pass, the three lengths of the batch, and the widths of a group and of a block.
-void run(const Threads& threads, const Index* sizes, float* const* slots) {
+void run_pass(const Threads& threads, const Index* sizes, float* const* slots) {
   const Shape shape{sizes[1], sizes[2], sizes[3]};
   const Index group = sizes[4], block = sizes[5];
   auto at = [&](int slot) { return slots[slot]; };
@@ -42,6 +33,14 @@ void run(const Threads& threads, const Index* sizes, float* const* slots) {
   const Factors of_dy(slabs, forward ? nullptr : at(MATRICES), block, false);
   Affine{shape, slabs, at(X), at(DY), at(BIAS), mask, center, of_x, of_dy, at(RESULTS)}.run(
       threads);
+}
+
+// Runs a pass. Or, given `steps`, a program, whose `sizes` are its numbers of steps and of
+// registers, the features and the width of a group.
+void run(const Threads& threads, const void* steps, const Index* sizes, float* const* slots) {
+  if (!steps) return run_pass(threads, sizes, slots);
+  run_program(threads, static_cast<const Step*>(steps), sizes[0], sizes[1], sizes[2], sizes[3],
+              slots);
 }
 
 Threads xla_threads(const xla::Frame* frame) {
@@ -77,24 +76,19 @@ EXPORT int bw_lanes() {
   return 4;
 }
 
-// Runs a pass. Or, given `steps`, a program, whose `sizes` are its numbers of steps and of
-// registers, the features and the width of a group. Returns 1 if memory ran out.
+// Runs a pass or a program on `count` threads. Returns 1 if memory ran out.
 EXPORT int bw_run(const void* steps, const Index* sizes, float* const* slots, Index count,
                   OpenMp* parallel) {
   try {
-    const Threads threads = parallel ? openmp_threads(count, parallel) : own_threads(count);
-    if (!steps)
-      run(threads, sizes, slots);
-    else
-      run_program(threads, static_cast<const Step*>(steps), sizes[0], sizes[1], sizes[2], sizes[3],
-                  slots);
+    run(parallel ? openmp_threads(count, parallel) : own_threads(count), steps, sizes, slots);
     return 0;
   } catch (const std::bad_alloc&) {
     return 1;
   }
 }
 
-// The same as a handler for XLA. Its one attribute is `sizes`, and an absent operand is empty.
+// The same as a handler for XLA. Its attributes are `sizes` and, for a program, `steps`. An
+// absent operand is empty.
 EXPORT void* bw_xla(xla::Frame* frame) {
   if (frame->head.extension && frame->head.extension->kind == xla::METADATA) {
     auto* metadata = reinterpret_cast<xla::MetadataExtension*>(frame->head.extension)->metadata;
@@ -102,15 +96,17 @@ EXPORT void* bw_xla(xla::Frame* frame) {
     metadata->traits = 0;
     return nullptr;
   }
-  float* slots[SLOTS] = {};
-  for (int i = 0; i < RESULTS; i++) {
-    const xla::Buffer* buffer = frame->arguments.items[i];
-    slots[i] = buffer->lengths[0] ? static_cast<float*>(buffer->data) : nullptr;
-  }
-  for (int i = 0; i < frame->results.count; i++)
-    slots[RESULTS + i] = static_cast<float*>(frame->results.items[i]->data);
   try {
-    run(xla_threads(frame), static_cast<const Index*>(frame->attributes.items[0]->data), slots);
+    std::vector<float*> slots;
+    for (const xla::Buffers& buffers : {frame->arguments, frame->results})
+      for (Index i = 0; i < buffers.count; i++) {
+        const xla::Buffer& buffer = *buffers.items[i];
+        const bool empty = buffer.rank && !buffer.lengths[0];
+        slots.push_back(empty ? nullptr : static_cast<float*>(buffer.data));
+      }
+    const xla::Attributes& given = frame->attributes;
+    run(xla_threads(frame), given.count > 1 ? given.items[1]->data : nullptr,
+        static_cast<const Index*>(given.items[0]->data), slots.data());
     return nullptr;
   } catch (const std::bad_alloc&) {
     xla::NewError error{xla::head_of<xla::NewError>, "Whitening ran out of memory",
