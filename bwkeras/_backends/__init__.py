@@ -22,8 +22,8 @@ class Backend(Protocol):
         ``keras.ops`` is avoided, since it turns float64 into float32 on JAX and PyTorch.
         """
 
-    def replicas(self, xp: Namespace, synchronized: bool) -> Replicas | None:
-        """Those that run this step, or None if one program sees the whole batch."""
+    def replicas(self, x: Any, synchronized: bool) -> Replicas | None:
+        """Those that run this step, or None if ``x`` is the whole batch."""
 
     def warn_when_few(self, x: Any, axis: int, most: int, message: str) -> None:
         """Say ``message`` at run time if ``x``, of unknown size, has at most ``most`` samples."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from bwref.internal import Namespace, Replicas, namespace_of
+from bwref.internal import Replicas, namespace_of
 
 namespace = namespace_of
 
@@ -19,7 +19,7 @@ def tensor(value: Any, dtype: str) -> Any:
     return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def replicas(xp: Namespace, synchronized: bool) -> Replicas | None:
+def replicas(x: Any, synchronized: bool) -> Replicas | None:
     if synchronized and jax.sharding.get_abstract_mesh().manual_axes:
         warnings.warn(
             "`synchronized=True` has no effect inside `shard_map`: each shard is whitened by "

@@ -22,7 +22,7 @@ def tensor(value: Any, dtype: str) -> Any:
     return tf.cast(tf.convert_to_tensor(value), dtype)
 
 
-def replicas(xp: Namespace, synchronized: bool) -> Replicas | None:
+def replicas(x: Any, synchronized: bool) -> Replicas | None:
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:
         return None

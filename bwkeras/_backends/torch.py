@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import torch
 
-from bwref.internal import Namespace, Replicas, namespace_of, torch_replicas
+from bwref.internal import Replicas, namespace_of, torch_replicas
 
 namespace = namespace_of
 
 
-def replicas(xp: Namespace, synchronized: bool) -> Replicas | None:
-    return torch_replicas(xp)
+def replicas(x: Any, synchronized: bool) -> Replicas | None:
+    # Under `ModelParallel` a DTensor is the global batch, and PyTorch adds the exchanges.
+    return None if hasattr(x, "device_mesh") else torch_replicas(namespace_of(x))
 
 
 def tensor(value: Any, dtype: str) -> Any:

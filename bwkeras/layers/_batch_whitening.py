@@ -253,7 +253,7 @@ class BatchWhitening(LayerWithMethod):
         mask = None if mask is None else backend.tensor(mask, "bool")
         xp, settings, state = backend.namespace(x), self._settings, self._state()
         if training and self.trainable:
-            replicas = backend.replicas(xp, settings.synchronized)
+            replicas = backend.replicas(x, settings.synchronized)
             if not self._warned:
                 self._warn_if_few_samples(settings, x, replicas)
             y, state = step.train(xp, settings, x, gamma, beta, state, mask, replicas)

@@ -90,7 +90,7 @@ class SwitchableWhitening(PerExampleWhitening):
         parameters = switchable.Parameters(gamma, beta, *map(self._read, logits))
         state = RunningState(self._read(self.moving_mean), self._read(self.moving_covariance))
         trains, settings = training and self.trainable, self._settings
-        replicas = backend.replicas(xp, settings.synchronized) if trains else None
+        replicas = backend.replicas(x, settings.synchronized) if trains else None
         y, batch = switchable.whiten(
             xp, settings, self.statistics, x, parameters, None if trains else state, mask, replicas
         )

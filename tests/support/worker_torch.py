@@ -1,11 +1,16 @@
 """One of two processes of a `torch.distributed` group."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import keras
 import torch
 
+from bwkeras import layers
 from tests.support import harness, replicas
+
+MESHES = [(2, 1), (1, 2)]
 
 
 def step(scenario, rank):
@@ -26,6 +31,27 @@ def train_in_parallel(rank):
     return model.get_weights()
 
 
+def train_on_a_mesh(shape):
+    """Every kind of norm under ``ModelParallel``, or in one process if ``shape`` is None."""
+    scope = nullcontext()
+    if shape:
+        mesh = keras.distribution.DeviceMesh(shape, ["batch", "model"])
+        layouts = keras.distribution.LayoutMap(mesh)
+        layouts[".*first/kernel"] = (None, "model")
+        options = {"batch_dim_name": "batch", "auto_shard_dataset": False}
+        scope = keras.distribution.ModelParallel(layout_map=layouts, **options).scope()
+    with scope:
+        keras.utils.set_random_seed(0)
+        kinds = (layers.BatchWhitening, layers.InstanceWhitening, layers.SwitchableWhitening)
+        stack = [keras.Input((12, 7)), keras.layers.Dense(8, name="first")]
+        stack += [kind(group_size=4) for kind in kinds]
+        model = keras.Sequential([*stack, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        x = torch.randn(16, 12, 7, generator=torch.Generator().manual_seed(0)).numpy()
+        model.fit(x, x[..., :1], batch_size=16, epochs=2, shuffle=False, verbose=0)
+        return model.get_weights()
+
+
 def penalty_gradients(rank):
     scenario = replicas.Scenario()
     x, dy, _ = scenario.batch(rank)
@@ -38,5 +64,6 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), None, 2, rank)
     results = {scenario: step(scenario, rank) for scenario in replicas.SCENARIOS}
     results.update(trained=train_in_parallel(rank), penalty=penalty_gradients(rank))
+    results.update({shape: train_on_a_mesh(shape) for shape in MESHES})
     replicas.save_results(folder, rank, results)
     torch.distributed.destroy_process_group()

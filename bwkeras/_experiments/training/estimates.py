@@ -46,7 +46,7 @@ class TwoEstimates(BatchWhitening):
             y = step.infer(xp, settings, x, gamma, beta, state, whitening=whitening)
             return backend.tensor(y, self.compute_dtype)
 
-        replicas = backend.replicas(xp, settings.synchronized)
+        replicas = backend.replicas(x, settings.synchronized)
         y, batch = step.whiten_batch(xp, settings, x, gamma, beta, None, replicas)
         for estimate, matrix in (("covariance", state.matrix), ("whitening", moving_whitening)):
             average = MovingAverage(xp, replace(settings, estimate=estimate))

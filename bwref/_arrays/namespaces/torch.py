@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from bwref._arrays import torch_private
-from bwref._arrays.namespaces.default import Array, DefaultNamespace
+from bwref._arrays.namespaces.default import Array, DefaultNamespace, T
 from bwref._arrays.namespaces.protocols import Watcher
 from bwref._arrays.nests import Structure, flatten, unflatten
 
@@ -127,6 +127,17 @@ class TorchNamespace(DefaultNamespace):
         records = torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
         return "autograd" if records else "nothing"
 
+    def run_step(
+        self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any
+    ) -> tuple[Any, T]:
+        if hasattr(x, "device_mesh"):
+            from torch.distributed.tensor import Replicate
+
+            # A DTensor cannot be cut into groups, or multiplied, unless only its examples are apart.
+            kept = [each if each.is_shard(0) else Replicate() for each in x.placements]
+            x = x.redistribute(placements=kept)
+        return function(x, *others)
+
     def array_like(self, value: Any, like: Array) -> Array:
         if isinstance(value, int | float | torch.SymInt):
             # Filled on the device. A copy from the host would stall it.
@@ -217,6 +228,10 @@ class TorchNamespace(DefaultNamespace):
 
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         (a, b), *others = terms
+        if hasattr(
+            a, "device_mesh"
+        ):  # A DTensor's product may be a partial sum, which is read-only.
+            return sum((self.matmul(*term) for term in terms), 0 if bias is None else bias)
         if a.ndim != b.ndim or a.ndim > 3 or self._widens:
             return super().affine(terms, bias)
         # Accumulating inside the products saves passes, and fresh pages for each term.

@@ -37,7 +37,7 @@ class SmallFunction:
     def _fastest_form(self, examples: tuple[Any, ...]) -> Callable[..., Any]:
         xp, function, constants = self._xp, self._function, self._constants
         arrays, structure = flatten(examples)
-        shapes = tuple(tuple(x.shape) for x in arrays)
+        shapes = tuple(tuple(map(int, x.shape)) for x in arrays)  # They may be symbols.
         program = programs.record(function, constants, structure, shapes, self._groups, xp.tf32)
         if program is None or any(x.dtype != xp.float32 for x in arrays):
             return partial(function, xp, *constants)

@@ -12,5 +12,6 @@ def apply_per_example(xp: Namespace, x: Array, matrices: Array, shifts: Array, a
     x = xp.permute_dims(x, order)
     examples, *positions, features = shape = xp.shape(x)
     rows = xp.reshape(x, (examples, math.prod(positions), features))
-    y = xp.reshape(xp.product(rows, xp.matrix_transpose(matrices)) + shifts[:, None, :], shape)
+    product = xp.product(rows, xp.matrix_transpose(matrices))  # may be wider than its factors
+    y = xp.reshape(xp.cast(product + xp.cast(shifts, product.dtype)[:, None, :], x.dtype), shape)
     return xp.permute_dims(y, tuple(map(order.index, axes)))

@@ -44,3 +44,12 @@ def test_a_gan_trains_on_two_devices_in_mixed_precision(monkeypatch):
     result = train(GAN, norm="cd", recovery="conditional", policy="mixed_bfloat16", epochs=1)
     assert result["status"] == "finished"
     assert result["fid"] != result["fid_by_g"]
+
+
+@pytest.mark.parametrize(("version", "policy"), [((7, 5), "float32"), ((8, 0), "mixed_bfloat16")])
+def test_auto_takes_bfloat16_only_on_gpus_that_have_it(monkeypatch, version, policy):
+    for name in ("list_logical_devices", "get_visible_devices"):
+        monkeypatch.setattr(tf.config, name, lambda kind: ["a GPU"])
+    details = {"compute_capability": version}
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda device: details)
+    assert devices.resolve("auto") == policy

@@ -5,6 +5,7 @@ import keras
 import numpy as np
 import pytest
 
+import bwref
 from bwkeras._experiments import datasets
 from bwkeras._experiments.datasets import feeds
 from bwkeras._experiments.training import devices, sgd
@@ -92,3 +93,17 @@ def test_forward_mode_in_training_raises():
     )
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: layer.stateless_call(weights, state, x, training=True)[0], (x,), (x,))
+
+
+@pytest.mark.parametrize(
+    ("preset", "coarse"),
+    [
+        *((name, False) for name in ("F32_F32_F32", "TF32_TF32_F32_X3", "BF16_BF16_F32_X6")),
+        *((name, True) for name in ("default", "TF32_TF32_F32", "BF16_BF16_F32")),
+    ],
+)
+def test_a_gpu_multiplies_as_finely_as_the_user_asks(monkeypatch, preset, coarse):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision(preset):
+        text = str(jax.make_jaxpr(lambda x: bwref.whiten(x, "itn"))(np.ones((9, 4), "float32")))
+    assert ("Precision.HIGH," in text) == coarse

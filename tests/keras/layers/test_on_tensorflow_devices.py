@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from bwkeras._backends.tensorflow_namespace import TensorFlowNamespace, _have_tf32
-from bwkeras.layers import BatchWhitening, Whitening
+from bwkeras.layers import BatchWhitening, InstanceWhitening, Whitening
 from tests.keras.surgery.test_export import LITERT, run_litert
 from tests.support import oracle
 from tests.support.oracle import assert_close
@@ -74,3 +74,34 @@ def test_few_rows_of_an_unknown_batch_size_are_reported_once(rng, capfd):
         step(rng.normal(size=(rows, 16)).astype("float32"))
         counts.append(capfd.readouterr().err.count("(Layer 'narrow')"))
     assert counts == [0, 1, 0]
+
+
+def operations_of(layer, shape, **options):
+    layer.build(shape)
+    step = tf.function(lambda x: layer(x, training=True), **options)
+    return step.get_concrete_function(tf.TensorSpec(shape)).graph.get_operations()
+
+
+def test_the_host_decides_whether_a_batch_is_too_small(monkeypatch):
+    pretend(monkeypatch, "GPU")
+    [choice] = [op for op in operations_of(BatchWhitening(), (None, 8)) if op.type == "If"]
+    pending = [choice]
+    while pending:
+        op = pending.pop()
+        if op.type not in ("Size", "Shape", "Const"):  # These never leave the host.
+            assert "CPU" in op.device, op.type
+            pending += [x.op for x in op.inputs]
+
+
+@pytest.mark.slow
+def test_zca_on_a_gpu_does_not_wait_for_each_examples_eigenvalues(monkeypatch):
+    pretend(monkeypatch, "GPU")
+    found = operations_of(InstanceWhitening(method="zca"), (32, 50, 4))
+    assert not [op for op in found if "Eig" in op.type]
+
+
+def test_zca_of_a_huge_group_is_not_a_long_chain_of_products_under_xla():
+    found = operations_of(
+        BatchWhitening(method="zca", group_size=None), (4096, 2048), jit_compile=True
+    )
+    assert len([op for op in found if "MatMul" in op.type or "Dot" in op.type]) < 20

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from bwkeras import freeze
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle, replicas
 from tests.support import worker_torch as worker
@@ -23,6 +24,11 @@ def test_two_processes(tmp_path):
     for weights in results["trained"]:
         for pair in zip(weights, worker.train_in_parallel(None), strict=True):
             assert_close(*pair, 1e-4)
+
+    expected = worker.train_on_a_mesh(None)
+    for weights in (each for shape in worker.MESHES for each in results[shape]):
+        for pair in zip(weights, expected, strict=True):
+            np.testing.assert_allclose(*pair, atol=1e-4)
 
     dx, *d_weights = zip(*results["penalty"], strict=True)
     joined = [np.concatenate(dx), *(np.add(*pair) for pair in d_weights)]
@@ -92,3 +98,22 @@ def test_inference_follows_a_write_that_torch_does_not_count():
     layer(x)
     layer.moving_covariance.value.data.mul_(4)
     assert_close(layer(x).detach(), np.full((1, 3), 0.5), 1e-5)
+
+
+def test_freeze_allows_for_a_gpus_convolutions_in_tf32(monkeypatch, rng):
+    def in_tf32(x):
+        return (x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+    real = torch.nn.functional.conv2d
+    monkeypatch.setattr(
+        torch.nn.functional, "conv2d", lambda x, w, *a, **k: real(in_tf32(x), in_tf32(w), *a, **k)
+    )
+    keras.utils.set_random_seed(0)
+    x = rng.normal(2, size=(16, 8, 8, 3)).astype("float32")
+    stack = [keras.Input(x.shape[1:]), keras.layers.Conv2D(8, 3), BatchWhitening(momentum=0)]
+    (model := keras.Sequential(stack))(x, training=True)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    frozen = freeze(model, data=x)
+    assert not any(isinstance(layer, BatchWhitening) for layer in frozen.layers)
+    assert_close(frozen(x).detach(), model(x).detach(), 1e-2)

@@ -26,10 +26,10 @@ class TestModule(Contract):
     def float64(self):
         return jax.enable_x64()
 
-    def make(self, features, dtype="float32", **arguments):
+    def make(self, features, dtype="float32", epsilon=1e-3, **arguments):
         wide = "float64" if dtype == "float64" else "float32"
         return BatchWhitening(
-            features, dtype=dtype, param_dtype=wide, rngs=nnx.Rngs(0), **arguments
+            features, epsilon=epsilon, dtype=dtype, param_dtype=wide, rngs=nnx.Rngs(0), **arguments
         )
 
     def run(self, module, x, dy=None, training=True, mask=None):

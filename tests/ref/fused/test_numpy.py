@@ -1,5 +1,7 @@
 """The compiled passes, on every instruction set. The sanitizers run this file too."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -74,3 +76,13 @@ def test_the_pullback_outlives_a_change_of_the_input(rng):
     _, pullback = bwref.whiten_vjp(buffer := x.copy(), "itn")
     buffer[:] = 0
     oracle.assert_gradient(pullback(dy), oracle.loss_near(x, dy, "itn"), x, 1e-4)
+
+
+def test_all_cores_work_where_the_blas_has_no_setting_for_threads(monkeypatch, rng):
+    from bwref._passes.cpu import library, on_numpy
+
+    monkeypatch.setattr(on_numpy, "_blas", list)  # as with Apple's Accelerate
+    monkeypatch.setattr("os.cpu_count", lambda: 5)
+    with mock.patch.object(library.Call, "run", autospec=True, side_effect=library.Call.run) as run:
+        bwref.whiten(rng.normal(size=(50, 4)).astype("float32"), "itn")
+    assert {call.args[2] for call in run.call_args_list} == {5}

@@ -118,3 +118,24 @@ def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("sm_80") == result.stdout.count("sm_90") == 27
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+
+
+@pytest.mark.parametrize(("side", "taken"), [(28, True), (14, False), (7, False)])
+def test_planes_that_would_be_stored_piecemeal_are_left_to_the_portable_passes(
+    on_a_gpu, side, taken
+):
+    assert (bwref.kernels(torch.empty(2, 64, side, side), axis=1).name == "triton") == taken
+    assert bwref.kernels(torch.empty(2, side, side, 64)).name == "triton"
+
+
+def test_rocm_gets_the_portable_passes(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    found = bwref.kernels(torch.empty(20, 64))
+    assert found.name.startswith("portable")
+    assert "ROCm" in found.reason
