@@ -14,6 +14,7 @@ def compiled(function, mode, *arguments):
         return jax.block_until_ready(function(*arguments))
 
     run.analyse = lambda: function.lower(*arguments).compile().memory_analysis()
+    run.hlo = lambda: function.lower(*arguments).compile().as_text()
     return run
 
 

@@ -19,6 +19,7 @@ def compiled(function, mode, *arguments):
             tf.test.experimental.sync_devices()
         return result
 
+    run.hlo = lambda: function.experimental_get_compiler_ir(*arguments)("optimized_hlo")
     return run
 
 

@@ -5,8 +5,6 @@ import os
 import statistics
 import time
 
-import cpuinfo
-
 
 def medians(contenders, seconds, rounds=7, *, settle=True):
     """Each function's median time in seconds, over rounds that call all of them in turn.
@@ -38,6 +36,8 @@ def geometric_mean(values):
 
 
 def processor():
+    import cpuinfo
+
     return f"{cpuinfo.get_cpu_info()['brand_raw']}, {os.cpu_count()} cores"
 
 

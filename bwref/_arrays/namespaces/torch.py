@@ -133,7 +133,7 @@ class TorchNamespace(DefaultNamespace):
         if hasattr(x, "device_mesh"):
             from torch.distributed.tensor import Replicate
 
-            # A DTensor cannot be cut into groups, or multiplied, unless only its examples are apart.
+            # A DTensor cannot be cut into groups, or multiplied, unless it is sharded by example.
             kept = [each if each.is_shard(0) else Replicate() for each in x.placements]
             x = x.redistribute(placements=kept)
         return function(x, *others)

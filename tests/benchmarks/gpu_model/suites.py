@@ -33,7 +33,7 @@ def seconds(found, **options):
 
 
 def _row(case):
-    ours, theirs = (launched(case.layer(name), case.shape) for name in ("itn", "BN"))
+    ours, theirs = (launched(case.layer(name), case.shape) for name in ("itn-cor", "BN"))
     if any(kernel.loop for kernel in ours + theirs):
         raise RuntimeError(f"The step for {case} has a loop, which the model cannot price.")
     size = math.prod(case.shape) * np.dtype(keras.config.dtype_policy().compute_dtype).itemsize
@@ -53,7 +53,7 @@ def layer(title, cases, mode, _):
             yield done[-1]
         yield ["geometric mean", *map(geometric_mean, list(zip(*done, strict=True))[1:])]
 
-    header = ["itn ÷ BN", "with arithmetic", "passes", "BN's", "kernels", "BN's"]
+    header = ["the default ÷ BN", "with arithmetic", "passes", "BN's", "kernels", "BN's"]
     table(f"Modelled for an H100, {title}", ["shape, group size", *header], rows())
 
 
