@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from bwkeras._backends import tensorflow_private as private
-from bwref.internal import DefaultNamespace
+from bwref.internal import DefaultNamespace, is_tiny, product_by_sum
 
 Array = Any  # TensorFlow has no types.
 
@@ -153,6 +153,8 @@ class TensorFlowNamespace(DefaultNamespace):
         return sum(others, tf.nn.bias_add(first, bias))
 
     def multi_dot(self, *matrices: Array) -> Array:
+        if self._on_gpu and self._uses_xla_dot and is_tiny(matrices):
+            return reduce(partial(product_by_sum, self), matrices)
         if self.tf32 and self._uses_xla_dot and matrices[0].dtype == tf.float32:
             return reduce(_xla_dot, matrices)
         return super().multi_dot(*matrices)

@@ -14,7 +14,7 @@ METHODS: dict[str, Method] = {
     "itn": itn.METHOD,
     "pca-cor": on_correlation(pca.METHOD),
     "zca-cor": on_correlation(zca.METHOD),
-    "itn-cor": on_correlation(itn.METHOD),
+    "itn-cor": on_correlation(itn.AT_FIXED_TRACE),
 }
 
 _ALIASES = {"cd": "cholesky", "iternorm": "itn"}

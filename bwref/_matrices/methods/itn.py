@@ -26,4 +26,10 @@ def backward(xp: Arithmetic, d_whitening: Array, saved: Iterated) -> Array:
     return newton_schulz.backward(xp, d_whitening, saved, [1] * len(saved.factors))
 
 
+def backward_at_fixed_trace(xp: Arithmetic, d_whitening: Array, saved: Iterated) -> Array:
+    return newton_schulz.backward_at_fixed_trace(xp, d_whitening, saved, [1] * len(saved.factors))
+
+
 METHOD = Method(forward, backward, needs_definite=_amplifies_rounding)
+AT_FIXED_TRACE = Method(forward, backward_at_fixed_trace, needs_definite=_amplifies_rounding)
+"""A cheaper form for matrices whose trace cannot change, as a correlation matrix's."""

@@ -48,7 +48,7 @@ def forward(xp: Arithmetic, covariance: Array, stretches: Sequence[float]) -> It
     z = r = three_halves - h
     factors, products = [r], []
     for stretch in stretches[1:]:
-        h = _times(stretch**2, xp.multi_dot(h, r, r))
+        h = _times(stretch**2, xp.multi_dot(r, h, xp.matrix_transpose(r)))
         r = three_halves - h
         factors.append(r)
         products.append(z)
@@ -60,14 +60,25 @@ def forward(xp: Arithmetic, covariance: Array, stretches: Sequence[float]) -> It
 def backward(
     xp: Arithmetic, d_whitening: Array, saved: Iterated, stretches: Sequence[float]
 ) -> Array:
+    """dG -> dΣ."""
+    trace, normalized, whitening, *_ = saved
+    d_whitening = xp.cast(d_whitening, whitening.dtype)
+    d_covariance = backward_at_fixed_trace(xp, d_whitening, saved, stretches)
+    through_trace = 0.5 / trace * d_whitening * whitening + d_covariance * normalized
+    d_trace = -xp.sum(through_trace, axis=(-2, -1), keepdims=True)
+    return d_covariance + d_trace * xp.identity(normalized.shape[-1], normalized)
+
+
+def backward_at_fixed_trace(
+    xp: Arithmetic, d_whitening: Array, saved: Iterated, stretches: Sequence[float]
+) -> Array:
     """The steps in reverse. All that was saved is symmetric, being a polynomial in N.
 
     The next R is ``α² (R³ − 3/2 R²)`` plus a constant. That takes a symmetric gradient A to the
     symmetric part of ``α² (2 A R + R A − 3 A) R``, which is two products since ``R A = (A R)ᵀ``.
     """
-    trace, normalized, whitening, factors, products = saved
-    d_whitening = xp.cast(d_whitening, whitening.dtype)
-    d_z = d_whitening * (math.prod(stretches) / xp.sqrt(trace))
+    trace, _, whitening, factors, products = saved
+    d_z = xp.cast(d_whitening, whitening.dtype) * (math.prod(stretches) / xp.sqrt(trace))
     d_r = xp.multi_dot(d_z, products[-1]) if products else d_z
     for k in reversed(range(len(products))):
         r, twice = factors[k], d_r + xp.matrix_transpose(d_r)
@@ -76,11 +87,7 @@ def backward(
         d_z = xp.multi_dot(factors[k + 1], d_z)
         d_r = xp.multi_dot(d_z, products[k - 1]) if k else d_z
         d_r = d_r + _times(stretches[k + 1] ** 2, xp.multi_dot(inner, r))
-    d_normalized = -0.5 * stretches[0] ** 2 * d_r
-
-    through_trace = 0.5 * d_whitening * whitening + d_normalized * normalized
-    d_log_trace = -xp.sum(through_trace, axis=(-2, -1), keepdims=True)
-    return (d_normalized + d_log_trace * xp.identity(normalized.shape[-1], normalized)) / trace
+    return d_r * (-0.5 * stretches[0] ** 2 / trace)
 
 
 def _times(factor: float, x: Array) -> Array:
