@@ -93,11 +93,12 @@ class Batch:
         self.xp: Namespace = namespace_of(x)
 
     def cast(self, *tensors: Tensor | None) -> list[Any]:
-        return [None if each is None else each.to(self.dtype) for each in tensors]
+        dtype = self.dtype  # Even a `to` that does nothing takes as long as a small operation.
+        return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
 
     def result(self, y: Any) -> Tensor:
         """The step's output in the input's dtype and memory format."""
-        y = y.to(self._dtype).contiguous()
+        y = (y if y.dtype == self._dtype else y.to(self._dtype)).contiguous()
         if not self._moved:
             return y
         # PyTorch has no channels-last format for sequences, where `view` expects the plain one.

@@ -36,8 +36,7 @@ _TUNINGS = {
     # oneDNN, a batched `aᵀ b` takes twice as long as its products one by one. The limit keeps the
     # graph, and the time to trace it, from growing with the number of groups.
     "graph": _Tuning(min_cut=32, max_pieces=32),
-    # XLA too runs separate products faster, but takes ten times as long to compile each.
-    "xla": _Tuning(min_cut=32, max_pieces=8),
+    "xla": _Tuning(min_cut=1, max_pieces=1),
 }
 
 

@@ -47,8 +47,11 @@ struct Tile {
   float* at(Index i, Index j) const { return values + i * down + j * across; }
 };
 
-inline void run_group(const Step* steps, Index count, Index features, Index size, Index group,
-                      float* const* arrays, float* registers) {
+// A group of SIZE features, whose short loops the compiler can unroll. With 0, of `any_size`.
+template <Index SIZE>
+void run_group(const Step* steps, Index count, Index features, Index any_size, Index group,
+               float* const* arrays, float* registers) {
+  const Index size = SIZE ? SIZE : any_size;
   const Index pitch = round_up(size, PADDING), real = std::min(size, features - group * size);
   auto tile = [&](const Operand& x) {
     return Tile{registers + x.index * pitch * pitch, x.tall * (x.wide ? pitch : LANES), x.wide};
@@ -58,9 +61,14 @@ inline void run_group(const Step* steps, Index count, Index features, Index size
                c = tile(step->in[2]);
     const Index rows = step->out.tall ? size : 1, columns = step->out.wide ? size : 1;
     auto by_vectors = [&](auto f) {
+      auto one = [&](Index i, Index j) {
+        store(out.at(i, j), f(load(a.at(i, j)), load(b.at(i, j)), load(c.at(i, j))));
+      };
       for (Index i = 0; i < rows; i++)
-        for (Index j = 0; j < columns; j += LANES)
-          store(out.at(i, j), f(load(a.at(i, j)), load(b.at(i, j)), load(c.at(i, j))));
+        if (columns == 1)
+          one(i, 0);
+        else
+          for (Index j = 0; j < size; j += LANES) one(i, j);
     };
     auto by_entries = [&](auto f) {
       for (Index i = 0; i < rows; i++) {
@@ -93,7 +101,10 @@ inline void run_group(const Step* steps, Index count, Index features, Index size
         break;
       case STORE:
         for (Index i = 0; i < rows && !(step->shared && group); i++)
-          copy_centered<0>(a.at(i, 0), memory(i), {}, 0, length);
+          if (length == size)
+            copy_centered<0>(a.at(i, 0), memory(i), {}, 0, size);
+          else
+            std::copy_n(a.at(i, 0), length, memory(i));
         break;
       case ADD:
         by_vectors([](Vector x, Vector y, Vector) { return x + y; });
@@ -162,6 +173,7 @@ inline void run_program(const Threads& threads, const Step* steps, Index count, 
     const Buffer buffer(entries);
     buffer.zeroed(entries);
     for (Index group = task * each; group < std::min(groups, (task + 1) * each); group++)
-      run_group(steps, count, features, size, group, arrays, buffer.get());
+      (size == 16 ? run_group<16> : run_group<0>)(steps, count, features, size, group, arrays,
+                                                  buffer.get());
   });
 }
