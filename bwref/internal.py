@@ -17,8 +17,8 @@ from bwref._arrays.checks import (
 from bwref._arrays.groups import Groups
 from bwref._arrays.inputs import as_array, require_finite
 from bwref._arrays.namespaces import Array, DefaultNamespace, Namespace, namespace_of
+from bwref._arrays.namespaces.tiny_products import is_tiny, product_by_sum
 from bwref._arrays.replicas import Replicas, torch_replicas
-from bwref._arrays.tiny_products import is_tiny, product_by_sum
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD, method_after_loading
 from bwref._batch.recovery import check_coloring

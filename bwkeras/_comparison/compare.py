@@ -102,6 +102,13 @@ def compare(
         name: convert(model, **{"verbose": False, **arguments})
         for name, arguments in comparison.checked_candidates(candidates).items()
     }
+    for name, copy in copies.items():
+        if list(map(type, graph.leaf_layers(copy))) == list(map(type, graph.leaf_layers(model))):
+            raise ValueError(
+                f"There is nothing to compare: {name!r} would replace none of the model's norms, "
+                "since `convert` leaves alone those that are frozen or come straight after "
+                "dropout. Name them in the candidate's `layers`."
+            )
     copies = {comparison.BASELINE: graph.plain_copy(model), **copies}
     contenders = {name: Contender(copy, compiled) for name, copy in copies.items()}
 

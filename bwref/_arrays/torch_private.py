@@ -100,7 +100,7 @@ def is_from_pretrained(x: Tensor | None) -> bool:
 def cpu_rounds_products() -> bool:
     """Whether oneDNN may round the factors of a float32 product. Few processors have TF32."""
     precision = torch.backends.mkldnn.matmul.fp32_precision
-    return precision == "bf16" or (precision == "tf32" and torch.cpu._is_amx_fp16_supported())
+    return precision == "bf16" or bool(precision == "tf32" and torch.cpu._is_amx_fp16_supported())
 
 
 def in_forward_mode() -> bool:

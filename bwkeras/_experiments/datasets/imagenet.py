@@ -65,7 +65,8 @@ class Streamed(BatchSource):
     def _crop(self, index: int, rng: np.random.Generator | None) -> NDArray[np.uint8]:
         image = images.decoded(self._paths[index], "RGB", self._white)
         box = _random_box(*image.size, rng) if rng else _central_box(*image.size)
-        pixels = np.asarray(image.resize(self.shape[:2], Image.Resampling.BILINEAR, box))
+        height, width, _ = self.shape
+        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box))
         return pixels[:, ::-1] if rng and rng.random() < 0.5 else pixels
 
 

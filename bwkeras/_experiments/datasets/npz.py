@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -24,7 +25,7 @@ def read(path: Path) -> RawData:
     try:
         # Not `np.load`, which takes a damaged archive for a pickle and says so.
         with path.open("rb") as file, NpzFile(file) as archive:
-            sizes = {x.filename.removesuffix(".npy"): x.file_size for x in archive.zip.infolist()}
+            sizes = {x.filename.removesuffix(".npy"): x.file_size for x in ZipFile(file).infolist()}
             names = _choose(sizes)
             limits.check_bytes(sum(sizes[name] for name in names), "the arrays")
             arrays = [_read_array(archive, name) for name in names]

@@ -47,9 +47,9 @@ def draw(numbers: Json) -> Figure:
     figure, row = panels(len(_LABELS), sharex=True, sharey=True)
     across, up = (f"Dimension {axis}" for axis in numbers["dimensions"])
     for axes, (label, outputs) in zip(row, numbers["outputs"].items(), strict=True):
-        axes.scatter(*np.transpose(numbers["data"]), s=4, color="silver", label="data")
-        axes.scatter(*np.transpose(outputs), s=10, color=COLORS[1], label="the sample's outputs")
-        axes.scatter(*numbers["probe"], s=30, color=COLORS[4], marker="D", label="the sample")
+        axes.plot(*np.transpose(numbers["data"]), "o", ms=2, color="silver", label="data")
+        axes.plot(*np.transpose(outputs), "o", ms=3, color=COLORS[1], label="the sample's outputs")
+        axes.plot(*numbers["probe"], "D", ms=5.5, color=COLORS[4], label="the sample")
         axes.set(title=f"{label}: SND {numbers['snd'][label]:.2f}", xlabel=across)
     row[0].set_ylabel(up)
     handles, _ = row[0].get_legend_handles_labels()

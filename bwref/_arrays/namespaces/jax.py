@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.sharding import NamedSharding, PartitionSpec
 
 from bwref._arrays.namespaces.default import Array, DefaultNamespace, T
-from bwref._arrays.tiny_products import is_tiny, product_by_sum
+from bwref._arrays.namespaces.tiny_products import is_tiny, product_by_sum
 
 _FINER_THAN_TF32 = re.compile(r"highest|float32|F32_.*|F64_.*|.*_X\d")
 """JAX's names for such precisions. One that ends in _X3, say, adds up three coarse products."""

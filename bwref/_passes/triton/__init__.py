@@ -6,7 +6,7 @@ from typing import Any
 
 import array_api_compat
 
-from bwref._arrays.namespaces import Array, Namespace
+from bwref._arrays.namespaces import Namespace
 from bwref._passes.fused import Runner
 from bwref._passes.protocol import Unavailable
 
@@ -18,7 +18,7 @@ _ALIGNMENT = 16
 
 
 def runner(
-    xp: Namespace, x: Array, axis: int, dtype: Any, width: int, *, narrow: bool
+    xp: Namespace, x: Any, axis: int, dtype: Any, width: int, *, narrow: bool
 ) -> Runner | str:
     """Or the reason why there is none. ``narrow`` allows products as coarse as a half ``dtype``."""
     if not array_api_compat.is_torch_array(x):

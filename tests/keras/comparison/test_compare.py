@@ -433,3 +433,13 @@ def test_refused_before_any_training(changes, message, monkeypatch):
     settings = {"model": network, "data": problem(0), **changes}
     with pytest.raises(ValueError, match=message):
         compare(settings.pop("model")(), settings.pop("data"), **settings)
+
+
+@pytest.mark.filterwarnings("ignore:.*dropout")
+def test_a_candidate_that_whitens_nothing_is_refused(rng):
+    stack = [keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.BatchNormalization()]
+    model = keras.Sequential([keras.Input((6,)), *stack, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    data = rng.normal(size=(40, 6)), rng.normal(size=(40, 1))
+    with pytest.raises(ValueError, match="nothing to compare"):
+        bwkeras.compare(model, data, data, epochs=1)

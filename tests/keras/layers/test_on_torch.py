@@ -109,7 +109,7 @@ def test_freeze_allows_for_a_gpus_convolutions_in_tf32(monkeypatch, rng):
         torch.nn.functional, "conv2d", lambda x, w, *a, **k: real(in_tf32(x), in_tf32(w), *a, **k)
     )
     keras.utils.set_random_seed(0)
-    x = rng.normal(2, size=(16, 8, 8, 3)).astype("float32")
+    x = rng.normal(10, size=(16, 8, 8, 3)).astype("float32")
     stack = [keras.Input(x.shape[1:]), keras.layers.Conv2D(8, 3), BatchWhitening(momentum=0)]
     (model := keras.Sequential(stack))(x, training=True)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
