@@ -17,6 +17,8 @@ MODULES = {
     "steps": "whole_steps",
     "module-steps": "whole_steps",
     "compiled-steps": "whole_steps",
+    "layer": "default_layer",
+    "module": "default_layer",
     "images": "layer_time",
     "others": "layer_time",
     "held-out": "layer_time",

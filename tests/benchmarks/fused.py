@@ -50,7 +50,7 @@ def _steps(mode, case, channels_last=True):
         first = Case((batch, features, *positions), case.group_size, 1)
         return (case if channels_last else first).training([name], mode)[name]
 
-    return {"BN": step("BN"), "itn": step("itn"), "portable": _portably(step("itn"))}
+    return {"BN": step("BN"), "itn-cor": step("itn-cor"), "portable": _portably(step("itn-cor"))}
 
 
 def timed(title, cases, mode, seconds):
@@ -59,11 +59,11 @@ def timed(title, cases, mode, seconds):
         for case in cases:
             times = medians({**_steps(mode, case), "square": square_product(mode)}, seconds)
             others = (times["BN"], times["portable"], floor_of(case, times["square"]))
-            found.append([times["itn"] / other for other in others])
+            found.append([times["itn-cor"] / other for other in others])
             yield [str(case), 1e3 * times["BN"], *found[-1]]
         yield ["geometric mean", "", *map(geometric_mean, zip(*found, strict=True))]
 
-    header = ["shape, group size", "BN, ms", "itn ÷ BN", "÷ portable", "÷ floor"]
+    header = ["shape, group size", "BN, ms", "default ÷ BN", "÷ portable", "÷ floor"]
     table(f"Fused, {title}; NumPy would get {bwref.kernels().name}", header, rows())
 
 
@@ -72,9 +72,9 @@ def small(mode, seconds):
         x = np.random.default_rng(0).standard_normal(case.shape, np.float32)
 
         def step():
-            return bwref.whiten_vjp(x, "itn", group_size=case.group_size)[1](x)
+            return bwref.whiten_vjp(x, "itn-cor", group_size=case.group_size)[1](x)
 
-        return {"itn": step, "portable": _portably(step)}
+        return {"itn-cor": step, "portable": _portably(step)}
 
     def row(case):
         kinds = [
@@ -83,9 +83,9 @@ def small(mode, seconds):
             *[in_numpy(case)] * (mode == "torch"),
         ]
         times = [
-            medians({x: steps[x] for x in ("itn", "portable")}, seconds / 5) for steps in kinds
+            medians({x: steps[x] for x in ("itn-cor", "portable")}, seconds / 5) for steps in kinds
         ]
-        return [str(case), *(each["itn"] / each["portable"] for each in times)]
+        return [str(case), *(each["itn-cor"] / each["portable"] for each in times)]
 
     header = [
         "shape, group size",
@@ -102,9 +102,9 @@ def memory(mode, seconds):
     def row(case):
         peaks = {name: peak_bytes(step) for name, step in _steps(mode, case).items()}
         inputs = peaks["BN"] / (4 * math.prod(case.shape))
-        return [str(case), inputs, peaks["itn"] / peaks["BN"], peaks["portable"] / peaks["BN"]]
+        return [str(case), inputs, peaks["itn-cor"] / peaks["BN"], peaks["portable"] / peaks["BN"]]
 
-    header = ["shape, group size", "BN ÷ the input", "itn ÷ BN", "portable ÷ BN"]
+    header = ["shape, group size", "BN ÷ the input", "default ÷ BN", "portable ÷ BN"]
     table("Peak memory of a step", header, map(row, IMAGES))
 
 

@@ -18,10 +18,12 @@ def _on_torch(case, name, channels_last):
     from bwref.torch import BatchWhitening
 
     device, features = "cuda" if engine.GPU else "cpu", case.shape[-1]
-    x, dy = (torch.tensor(_images(case, i), device=device).permute(0, 3, 1, 2) for i in (0, 1))
+    x, dy = (torch.tensor(_images(case, i), device=device).movedim(-1, 1) for i in (0, 1))
     x, dy = (x, dy) if channels_last else (x.contiguous(), dy.contiguous())
     if name == "BN":
-        module = torch.nn.BatchNorm2d(features, device=device)
+        module = (torch.nn.BatchNorm2d if x.ndim == 4 else torch.nn.BatchNorm1d)(
+            features, device=device
+        )
     else:
         module = BatchWhitening(features, method=name, group_size=case.group_size, device=device)
 
