@@ -89,7 +89,7 @@ def on_torch(network, group_size, *, compiled=False):
     x, labels = map(torch.tensor, network.batch())
     x = x.movedim(-1, 1)
     if compiled:
-        model.compile(fullgraph=True, dynamic=False)
+        model = torch.compile(model, fullgraph=True, dynamic=False)
 
     def step():
         optimizer.zero_grad()

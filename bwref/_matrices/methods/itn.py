@@ -8,7 +8,7 @@ It is defined by ``N = Σ / tr Σ``, ``P₀ = I``, ``Pₖ = (3 Pₖ₋₁ − P�
 from bwref._arrays.namespaces import Arithmetic, Array
 from bwref._matrices.methods import newton_schulz
 from bwref._matrices.methods.base import Method
-from bwref._matrices.methods.newton_schulz import Iterated
+from bwref._matrices.methods.newton_schulz import Iterated, Steps
 
 
 def _amplifies_rounding(iterations: int) -> bool:
@@ -23,13 +23,22 @@ def forward(xp: Arithmetic, covariance: Array, iterations: int) -> tuple[Array, 
 
 
 def backward(xp: Arithmetic, d_whitening: Array, saved: Iterated) -> Array:
-    return newton_schulz.backward(xp, d_whitening, saved, [1] * len(saved.factors))
+    return newton_schulz.backward(xp, d_whitening, saved, [1] * len(saved.steps.factors))
 
 
-def backward_at_fixed_trace(xp: Arithmetic, d_whitening: Array, saved: Iterated) -> Array:
+def forward_at_fixed_trace(
+    xp: Arithmetic, covariance: Array, iterations: int
+) -> tuple[Array, Steps]:
+    whitening, saved = forward(xp, covariance, iterations)
+    return whitening, saved.steps
+
+
+def backward_at_fixed_trace(xp: Arithmetic, d_whitening: Array, saved: Steps) -> Array:
     return newton_schulz.backward_at_fixed_trace(xp, d_whitening, saved, [1] * len(saved.factors))
 
 
 METHOD = Method(forward, backward, needs_definite=_amplifies_rounding)
-AT_FIXED_TRACE = Method(forward, backward_at_fixed_trace, needs_definite=_amplifies_rounding)
+AT_FIXED_TRACE = Method(
+    forward_at_fixed_trace, backward_at_fixed_trace, needs_definite=_amplifies_rounding
+)
 """A cheaper form for matrices whose trace cannot change, as a correlation matrix's."""

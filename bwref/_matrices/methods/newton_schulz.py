@@ -1,13 +1,13 @@
 """The Newton–Schulz iteration for an inverse square root, and its backward pass.
 
 With ``N = Σ / tr Σ``, start from ``H = N / 2`` and ``Z = I``, and repeat ``R = 3/2 − H``,
-``Z ← R Z``, ``H ← H R R``. Then ``2 H = Z N Z`` tends to I, and ``Z / √tr Σ`` to ``Σ^(-1/2)``.
+``Z ← R Z``, ``H ← R H Rᵀ``. Then ``2 H = Z N Zᵀ`` tends to I, and ``Z / √tr Σ`` to ``Σ^(-1/2)``.
 Unlike the recurrence in Z alone, this form does not amplify rounding errors.
 
 A step may first stretch Z by a factor α and H by α², which lifts small eigenvalues faster.
 
-The factors commute. Their order here lets no two independent products share a left or a right
-operand, since XLA would join those, and then spend more kernels on cutting the result apart.
+The factors are symmetric and commute. Their order here, and the one transpose, are what XLA needs
+the fewest kernels for on a GPU.
 """
 
 import math
@@ -17,12 +17,16 @@ from typing import NamedTuple
 from bwref._arrays.namespaces import Arithmetic, Array
 
 
-class Iterated(NamedTuple):
+class Steps(NamedTuple):
     trace: Array
-    normalized: Array
-    whitening: Array
     factors: tuple[Array, ...]  # each step's R
     products: tuple[Array, ...]  # of the R's before each step but the first
+
+
+class Iterated(NamedTuple):
+    normalized: Array
+    whitening: Array
+    steps: Steps
 
 
 def stretches_to_converge(smallest: float, tolerance: float) -> list[float]:
@@ -54,31 +58,31 @@ def forward(xp: Arithmetic, covariance: Array, stretches: Sequence[float]) -> It
         products.append(z)
         z = xp.multi_dot(r, z)
     whitening = z * (math.prod(stretches) / xp.sqrt(trace))
-    return Iterated(trace, normalized, whitening, tuple(factors), tuple(products))
+    return Iterated(normalized, whitening, Steps(trace, tuple(factors), tuple(products)))
 
 
 def backward(
     xp: Arithmetic, d_whitening: Array, saved: Iterated, stretches: Sequence[float]
 ) -> Array:
     """dG -> dΣ."""
-    trace, normalized, whitening, *_ = saved
+    normalized, whitening, trace = saved.normalized, saved.whitening, saved.steps.trace
     d_whitening = xp.cast(d_whitening, whitening.dtype)
-    d_covariance = backward_at_fixed_trace(xp, d_whitening, saved, stretches)
+    d_covariance = backward_at_fixed_trace(xp, d_whitening, saved.steps, stretches)
     through_trace = 0.5 / trace * d_whitening * whitening + d_covariance * normalized
     d_trace = -xp.sum(through_trace, axis=(-2, -1), keepdims=True)
     return d_covariance + d_trace * xp.identity(normalized.shape[-1], normalized)
 
 
 def backward_at_fixed_trace(
-    xp: Arithmetic, d_whitening: Array, saved: Iterated, stretches: Sequence[float]
+    xp: Arithmetic, d_whitening: Array, steps: Steps, stretches: Sequence[float]
 ) -> Array:
     """The steps in reverse. All that was saved is symmetric, being a polynomial in N.
 
     The next R is ``α² (R³ − 3/2 R²)`` plus a constant. That takes a symmetric gradient A to the
     symmetric part of ``α² (2 A R + R A − 3 A) R``, which is two products since ``R A = (A R)ᵀ``.
     """
-    trace, _, whitening, factors, products = saved
-    d_z = xp.cast(d_whitening, whitening.dtype) * (math.prod(stretches) / xp.sqrt(trace))
+    trace, factors, products = steps
+    d_z = xp.cast(d_whitening, trace.dtype) * (math.prod(stretches) / xp.sqrt(trace))
     d_r = xp.multi_dot(d_z, products[-1]) if products else d_z
     for k in reversed(range(len(products))):
         r, twice = factors[k], d_r + xp.matrix_transpose(d_r)
