@@ -1,10 +1,10 @@
 """The compiled passes on PyTorch's tensors, eagerly and as an operator for ``torch.compile``."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -27,13 +27,13 @@ class Runner:
         sizes, steps = library.described(job)
         if not torch.compiler.is_compiling():
             return partial(_run, library.Call(self.instruction_set, sizes, steps), job.shapes)
-        lengths = [length for shape in job.shapes for length in shape]
-        ranks = [len(shape) for shape in job.shapes]
-        described = (self.instruction_set, sizes, steps.hex(), lengths, ranks)
+        described = (self.instruction_set, sizes, steps.hex(), list(map(math.prod, job.shapes)))
 
         def record(*operands: Any) -> tuple[Any, ...]:
-            tensors = [None if x is None else x.detach() for x in operands]
-            return tuple(torch.ops.bwref.kernel(tensors, *described))
+            # Flat, since Inductor would copy whatever has four axes into its own layout and back.
+            tensors = [None if x is None else x.detach().reshape(-1) for x in operands]
+            results = torch.ops.bwref.kernel(tensors, *described)
+            return tuple(x.view(shape) for x, shape in zip(results, job.shapes, strict=True))
 
         return record
 
@@ -47,30 +47,25 @@ def _run(call: library.Call, shapes: Sequence[Any], *operands: Any) -> tuple[Any
 
 
 # `torch.compile` keeps its graphs on disk for later processes. So the operator's arguments describe
-# the whole job, and refer to nothing in this process. The results' shapes are `lengths`, cut by
-# `ranks`.
+# the whole job, and refer to nothing in this process. `lengths` are those of the results.
 torch.library.define(
     "bwref::kernel",
-    "(Tensor?[] operands, str instruction_set, SymInt[] sizes, str steps, SymInt[] lengths, "
-    "int[] ranks) -> Tensor[]",
+    "(Tensor?[] operands, str instruction_set, SymInt[] sizes, str steps, SymInt[] lengths) "
+    "-> Tensor[]",
 )
 
 
 @torch.library.impl("bwref::kernel", "cpu")
 def _operator(
-    operands: Any, instruction_set: str, sizes: Any, steps: str, lengths: Any, ranks: Any
+    operands: Any, instruction_set: str, sizes: Any, steps: str, lengths: Any
 ) -> tuple[Any, ...]:
     call = library.Call(instruction_set, sizes, _from_hex(steps))
-    return _run(call, _shapes(lengths, ranks), *operands)
+    return _run(call, lengths, *operands)
 
 
 @torch.library.register_fake("bwref::kernel")
 def _empty_results(operands: Any, *described: Any) -> list[Any]:
-    return [operands[0].new_empty(shape) for shape in _shapes(*described[-2:])]
-
-
-def _shapes(lengths: Sequence[int], ranks: Sequence[int]) -> list[Sequence[int]]:
-    return [lengths[end - rank : end] for rank, end in zip(ranks, accumulate(ranks), strict=True)]
+    return [operands[0].new_empty(length) for length in described[-1]]
 
 
 _from_hex = lru_cache(512)(bytes.fromhex)
