@@ -75,6 +75,11 @@ def _parse(text):
             if opcode == "custom-call" and len(results) > 1 and results[-1].dtype in ("s8", "u8"):
                 results.pop()  # a library's scratch space
             operands = re.findall(r"%([^\s,]+)", arguments)
+            for operand in operands:
+                source, _, index = operand.rpartition("#")
+                if source in body:  # TensorFlow writes an element of a tuple as `%tuple#1`.
+                    element = [body[source].results[int(index)]]
+                    body[operand] = Instruction("get-tuple-element", element, [source], "", "")
             body[name] = Instruction(opcode, results, operands, arguments, attributes)
     return computations
 

@@ -57,3 +57,14 @@ def test_a_kernel_costs_its_launch_its_traffic_or_its_arithmetic():
     large = small._replace(bytes=3e9, arithmetic=5e-3)
     times = [small.seconds(), large.seconds(), large.seconds(arithmetic=True)]
     assert times == pytest.approx([2e-6, 1e-3, 5e-3])
+
+
+def test_an_element_of_a_tuple_as_tensorflow_writes_it():
+    text = """
+ENTRY %main (x: f32[8]) -> f32[4] {
+  %x = f32[8]{0} parameter(0)
+  %pair = (f32[2]{0}, f32[4]{0}) custom-call(%x), custom_call_target="pair"
+  ROOT %negated = f32[4]{0} negate(%pair#1)
+}
+"""
+    assert [kernel.bytes for kernel in kernels.read(text)] == [4 * (8 + 2 + 4), 4 * (4 + 4)]
