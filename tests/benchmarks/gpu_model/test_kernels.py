@@ -67,4 +67,4 @@ ENTRY %main (x: f32[8]) -> f32[4] {
   ROOT %negated = f32[4]{0} negate(%pair#1)
 }
 """
-    assert [kernel.bytes for kernel in kernels.read(text)] == [4 * (8 + 2 + 4), 4 * (4 + 4)]
+    assert [kernel.bytes for kernel in read(text)] == [4 * (8 + 2 + 4), 4 * (4 + 4)]
