@@ -73,33 +73,35 @@ NEUTRAL = " ".join(f"-{SURGERY}/test_{name}.py" for name in ("freeze", "pointwis
 FLAX, TORCH, FUSED, TRITON = (f"tests/ref/{name}" for name in ("flax", "torch", "fused", "triton"))
 NUMBERS = f"{LAYERS}/test_masks.py {LAYERS}/test_second_derivatives.py"
 
+# The long jobs come first, so that no core stands idle at the end.
 WHOLE = [
+    Job("tensorflow", "tests bwref bwkeras -tests/keras -tests/cli -tests/ref"),
+    Job("tensorflow", "tests/cli"),
     *cut("tensorflow", LAYERS, f"{VALUES} {NUMBERS}", HARD_INPUTS),
     # As on a GPU. Flax's tests and the other jobs have JAX on the fused passes.
     Job("jax", f"{VALUES} {NUMBERS}", kernels="portable"),
     Job("jax", f"{HARD_INPUTS} {LAYERS}/test_on_jax.py", kernels="portable"),
     Job("torch", FUSED),
     Job("torch", TRITON),
-    Job("tensorflow", "tests/cli"),
     *cut("tensorflow", f"tests/keras -{LAYERS}", TRAINING),
     Job("jax", FLAX),
     Job("torch", TORCH),
     Job("tensorflow", f"tests/ref -{FLAX} -{TORCH} -{FUSED} -{TRITON}"),
-    Job("tensorflow", "tests bwref bwkeras -tests/keras -tests/cli -tests/ref"),
     Job("jax", f"{MODELS} -{SURGERY}", UNOPTIMIZED),
     Job("torch", MODELS),
-    Job("jax", f"{SURGERY} {NEUTRAL}", UNOPTIMIZED),
-    Job("torch", LAYERS),
     Job(
         "jax",
         " -".join([LAYERS, VALUES, HARD_INPUTS, *NUMBERS.split(), f"{LAYERS}/test_on_jax.py"]),
         UNOPTIMIZED,
     ),
+    Job("torch", LAYERS),
+    Job("jax", f"{SURGERY} {NEUTRAL}", UNOPTIMIZED),
 ]
 # Without the tests marked `slow`. PyTorch traces nothing, so it runs what all backends share.
 QUICK = [
+    Job("tensorflow", f"tests/ref -{FLAX} -{TORCH} -{FUSED} -{TRITON}"),
     Job("torch", f"{LAYERS} {SURGERY} tests/keras/models tests/keras/diagnosis"),
-    Job("tensorflow", f"tests/ref -{FLAX} -{TORCH} -{FUSED} -{TRITON} bwref tests/stored"),
+    Job("tensorflow", "bwref tests/stored"),
     Job("torch", f"{TORCH} {FUSED}"),
     Job("tensorflow", f"{VALUES} tests/cli {TRAINING}"),
     Job("jax", VALUES),
