@@ -12,6 +12,7 @@ from bwkeras._cli.parser import UsageError
 from bwkeras._comparison.compare import compare
 from bwkeras._experiments import datasets, example, files
 from bwkeras._experiments.errors import UserError
+from bwref.internal import DEFAULT_METHOD
 
 _FILES = ("comparison.json", "comparison.png")
 
@@ -36,6 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
             for norm in arguments.norm
             if norm.method != "bn"
         }
+    if arguments.layers:
+        layers = arguments.layers[0] if len(arguments.layers) == 1 else arguments.layers
+        for candidate in settings.setdefault("candidates", {DEFAULT_METHOD: {}}).values():
+            candidate["layers"] = layers
     name = arguments.model.stem if arguments.model else "example"
     folder = output.folder(arguments, f"{name}-comparison")
     files.prepare(folder, _FILES, overwrite=arguments.overwrite)

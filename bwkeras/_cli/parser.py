@@ -65,6 +65,14 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         help=f"the candidates, each {_NORMS} (default: itn-cor-64)",
     )
     parser.add_argument(
+        "--layers",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the batch norms that the candidates replace: their names, or ends for the first and "
+        "the last (default: all)",
+    )
+    parser.add_argument(
         "--epochs", type=_integer(1), metavar="N", help="the length of each run (default: 5)"
     )
     parser.add_argument(

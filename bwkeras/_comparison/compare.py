@@ -23,7 +23,7 @@ def compare(
     *,
     epochs: int,
     batch_size: int | None = None,
-    candidates: Mapping[str, Mapping[str, Any]] | None = None,
+    candidates: Mapping[str, Mapping[str, Any]] | str | None = None,
     rate_factors: Iterable[float] = (1 / 3, 1, 3, 10),
     max_extra_rates: int = 4,
     seeds: int = 1,
@@ -45,8 +45,9 @@ def compare(
         validation_data: Likewise. It is scored after each epoch, and chooses the rates.
         epochs: Of each run.
         batch_size: For arrays, 32 by default. Batches keep their own.
-        candidates: For each name, arguments for `convert`. The default is ``{"itn-cor": {}}``.
-            The model as given always runs, as ``"bn"``.
+        candidates: For each name, arguments for `convert`. The default is ``{"itn-cor": {}}``, and
+            ``"ends"`` is short for ``{"ends": {"layers": "ends"}}``. The model as given always
+            runs, as ``"bn"``.
         rate_factors: What to multiply the learning rate, or its whole schedule, by. A single
             factor compares the norms at that rate, and tunes nothing.
         max_extra_rates: While a norm's best rate is its highest or lowest, it gets another, 3 times
@@ -100,15 +101,11 @@ def compare(
         raise refuse("batch_size", size, "None, since `data` comes in batches of its own")
     copies = {
         name: convert(model, **{"verbose": False, **arguments})
-        for name, arguments in comparison.checked_candidates(candidates).items()
+        for name, arguments in comparison.checked_candidates(candidates, "layers").items()
     }
     for name, copy in copies.items():
         if list(map(type, graph.leaf_layers(copy))) == list(map(type, graph.leaf_layers(model))):
-            raise ValueError(
-                f"There is nothing to compare: {name!r} would replace none of the model's norms, "
-                "since `convert` leaves alone those that are frozen or come straight after "
-                "dropout. Name them in the candidate's `layers`."
-            )
+            raise comparison.nothing_to_compare(name, "layers")
     copies = {comparison.BASELINE: graph.plain_copy(model), **copies}
     contenders = {name: Contender(copy, compiled) for name, copy in copies.items()}
 
@@ -140,7 +137,7 @@ def compare(
             verbose=verbose,
         )
 
-    notes = ["The scores are with recalibrated statistics: call `recalibrate` after training."]
+    notes = [comparison.RECALIBRATED]
     if inputs(0).training.feed is None:
         notes.append(
             f"The epochs of `data` are more than the {MAX_RECORDED_BYTES >> 30} GiB that are "

@@ -16,12 +16,10 @@ from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect import inputs as model_inputs
 from bwkeras._inspect.layers import to_numpy
+from bwref.internal import comparison
 
 MAX_RECORDED_BYTES = 2**32
 """The most that is written to a temporary file, for all the epochs of one stream."""
-
-SAMPLE_SIZE = 4096
-"""How many training examples the statistics are recalibrated on."""
 
 
 class BatchesByEpoch(keras.utils.PyDataset):
@@ -68,12 +66,12 @@ class Reading(NamedTuple):
                 order = _orders(len(feed), None if model_inputs.is_stateful(model) else 0)(0)
                 batches = (feed[int(index)] for index in order)
             count = 0
-            while count < SAMPLE_SIZE and (batch := next(batches, None)) is not None:
+            while count < comparison.SAMPLE_SIZE and (batch := next(batches, None)) is not None:
                 count += int(model_data.leaves(batch)[0].shape[0])
                 yield batch[0]
 
         try:  # Recalibration is eager, so a few large batches are far quicker than many small.
-            joined = model_data.examples(model, inputs(), SAMPLE_SIZE)
+            joined = model_data.examples(model, inputs(), comparison.SAMPLE_SIZE)
         except (TypeError, ValueError):  # They are ragged, or padded to different lengths.
             return list(inputs())
         return list(model_data.batches(model, joined).batches)

@@ -12,10 +12,7 @@ from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find, to_numpy
 from bwkeras._surgery.adapter import KerasAdapter
 from bwkeras.layers import BatchWhitening, SwitchableWhitening
-from bwref.internal import pooling
-
-_PARTS = 32
-"""The validation data is dealt into this many parts, to see how much a score depends on each."""
+from bwref.internal import comparison, pooling
 
 
 def recalibrate(model: keras.Model, batches: Sequence[Any]) -> None:
@@ -47,13 +44,13 @@ def jackknife(
     is enough: the sums without a part are the sums of all the others.
     """
     parts: dict[int, list[Any]] = {}
-    cuts = math.ceil(_PARTS / (length or _PARTS))
+    cuts = math.ceil(comparison.PARTS / (length or comparison.PARTS))
     pieces = (piece for batch in batches for piece in _pieces(batch, cuts))
     for index, (piece, weight) in enumerate(pieces):
         model.reset_metrics()
         model.test_on_batch(*piece)
         variables = model.metrics_variables
-        sums = parts.setdefault(index % _PARTS, [0.0] * len(variables))
+        sums = parts.setdefault(index % comparison.PARTS, [0.0] * len(variables))
         sums[:] = (old + weight * _float64(new) for old, new in zip(sums, variables, strict=True))
 
     totals, scores = [sum(each) for each in zip(*parts.values(), strict=True)], []

@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 from bwref._tools.views import NormView
 
+ENDS = "ends"
+"""In place of names, this stands for a model's first and last batch norm."""
+
 Observe = Callable[[str, Any, Any], None]
 """Is shown a norm's path, its input and its mask or None, as the framework's own tensors."""
 

@@ -1,31 +1,38 @@
 """Which batch norms `convert` replaces, which it leaves alone, and which it refuses."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bwref._arrays.checks import listing
-from bwref._tools.adapter import Adapter, Operation
+from bwref._tools.adapter import ENDS, Adapter, Operation
 
 
 def choose(adapter: Adapter, selection: Any, *, keeps_predictions: bool) -> dict[str, Any]:
     """The batch norms that ``selection`` stands for, by their paths and in the model's order.
 
-    It is None for all that whitening would not harm, a predicate, a name, or several names.
+    It is a predicate, a name, or several names. Or it is None for all, or ``"ends"`` for the first
+    and the last, and then those that whitening would harm are left out.
     """
     norms = adapter.batch_norms()
     if not norms:
         raise ValueError(f"{adapter.label} has no {adapter.batch_norm}")
-    if selection is None:
-        wanted = _unharmed(adapter, norms, keeps_predictions)
+    means_ends = isinstance(selection, str) and selection == ENDS
+    # A batch norm that is itself named "ends" goes first.
+    means_ends = means_ends and not any(x in norms.values() for x in adapter.named(ENDS))
+    is_default = selection is None or means_ends
+    if is_default:
+        offered = _ends(adapter, norms) if means_ends else norms
+        wanted = _unharmed(adapter, offered, keeps_predictions)
     elif callable(selection) and not isinstance(selection, adapter.layer_class):
         wanted = list(filter(selection, norms.values()))
     else:
         is_one = isinstance(selection, str) or not isinstance(selection, Iterable)
         names = [selection] if is_one else selection
         wanted = [norm for name in names for norm in _named(adapter, norms, name)]
-    if selection is not None and not wanted:
+    if not (wanted or is_default):
         raise ValueError(f"`{adapter.selector}` chooses none of {listing(norms)}")
 
     chosen = {path: norm for path, norm in norms.items() if norm in wanted}
@@ -49,6 +56,21 @@ def after_dropout(operations: Sequence[Operation]) -> set[Any]:
         if operation.is_dropout or (gets_noise and not operation.has_weights):
             noisy.add(operation)
     return reached
+
+
+def _ends(adapter: Adapter, norms: Mapping[str, Any]) -> dict[str, Any]:
+    """The first and the last norm that the model calls, which need not be the order of `norms`."""
+    calls = list(dict.fromkeys(operation.layer for operation in adapter.operations()))
+    places = {}
+    for path, norm in norms.items():
+        # A norm within a layer whose steps are hidden runs when that layer does.
+        around = [
+            x for cut in re.finditer("[./]", path) for x in adapter.named(path[: cut.start()])
+        ]
+        if called := [layer for layer in (norm, *around) if layer in calls]:
+            places[path] = calls.index(called[0])
+    paths = sorted(places, key=places.__getitem__) or list(norms)
+    return {path: norms[path] for path in (paths[0], paths[-1])}
 
 
 def _unharmed(adapter: Adapter, norms: Mapping[str, Any], keeps_predictions: bool) -> list[Any]:

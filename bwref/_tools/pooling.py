@@ -11,6 +11,10 @@ from bwref._matrices.moments import Moments
 from bwref._tools.adapter import Adapter
 
 
+class NotFiniteError(ValueError):
+    """A norm's input holds NaN or infinity."""
+
+
 class Pooled(NamedTuple):
     moments: Moments
     batches: int
@@ -36,7 +40,7 @@ def collect(
         view = adapter.view((successors or norms)[path])
         moments = view.measure(inputs, mask)
         if not np.isfinite(moments.covariance).all():
-            raise ValueError(
+            raise NotFiniteError(
                 f"`data` must give finite activations, but the input of {path!r} holds NaN or "
                 f"infinity, or overflows, in batch {number}"
             )

@@ -9,7 +9,9 @@ except ImportError as error:
 
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref.torch._module import BatchWhitening
+from bwref.torch._surgery.compare import compare
 from bwref.torch._surgery.convert import convert
+from bwref.torch._surgery.diagnose import diagnose
 from bwref.torch._surgery.freeze import freeze
 from bwref.torch._surgery.recalibrate import recalibrate
 
@@ -18,7 +20,9 @@ __all__ = [
     "GroupWhitening",
     "InstanceWhitening",
     "SwitchableWhitening",
+    "compare",
     "convert",
+    "diagnose",
     "freeze",
     "recalibrate",
 ]

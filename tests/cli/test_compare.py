@@ -45,6 +45,26 @@ def test_a_saved_model(capsys, loss):
     assert Path("runs/m-comparison/comparison.png").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "whitened"), [("--layers ends", "ac"), ("--layers b c --norm zca-4", "bc")]
+)
+def test_layers_chooses_the_norms(monkeypatch, flags, whitened):
+    norms = [keras.layers.BatchNormalization(name=name) for name in "abc"]
+    model = keras.Sequential([keras.Input((64,)), *norms, keras.layers.Dense(10)])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    model.save("m.keras")
+    found = []
+
+    def note_and_stop(self, _):
+        found.append("".join(x.name for x in self._model.layers if hasattr(x, "method")))
+        if len(found) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Contender, "warm_up", note_and_stop)
+    main(f"compare m.keras --data digits {flags}".split())
+    assert found == ["", whitened]
+
+
 @pytest.mark.slow
 def test_the_example_is_saved_as_far_as_it_got(monkeypatch):
     train = Contender.train
@@ -71,6 +91,7 @@ def test_the_example_is_saved_as_far_as_it_got(monkeypatch):
         ("--rate-factors 1/0", 2, "positive number"),
         ("absent.keras --data digits", 1, "is not a file"),
         ("bare.keras --data digits", 1, "is not compiled"),
+        ("--layers absent", 1, "'absent', which the model lacks"),
         ("m.keras --data digits", 1, "10 classes, but the model has 3 outputs"),
     ],
 )

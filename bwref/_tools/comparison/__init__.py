@@ -6,6 +6,12 @@ to `conclude`.
 
 # ruff: noqa: F401
 
-from bwref._tools.comparison.grid import checked_candidates, checked_factors, search
-from bwref._tools.comparison.result import Comparison, conclude
-from bwref._tools.comparison.runs import BASELINE, Best, Epoch, Run, Trial
+from bwref._tools.comparison.grid import (
+    checked_candidates,
+    checked_factors,
+    nothing_to_compare,
+    search,
+)
+from bwref._tools.comparison.luck import PARTS, guessed_error, jackknife_of_mean
+from bwref._tools.comparison.result import RECALIBRATED, Comparison, conclude
+from bwref._tools.comparison.runs import BASELINE, SAMPLE_SIZE, Best, Epoch, Run, Trial

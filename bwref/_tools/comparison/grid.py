@@ -9,6 +9,7 @@ from typing import Any
 
 from bwref._arrays.checks import refuse
 from bwref._batch.defaults import DEFAULT_METHOD
+from bwref._tools.adapter import ENDS
 from bwref._tools.comparison.runs import BASELINE, Epoch, Trial, best_of_each, by_factor, direction
 
 _STEP = 3
@@ -23,16 +24,28 @@ def checked_factors(rate_factors: Any) -> list[float]:
     return sorted(set(map(float, factors)))
 
 
-def checked_candidates(candidates: Any) -> dict[str, Mapping[str, Any]]:
-    """For each name, the arguments of `convert`."""
+def checked_candidates(candidates: Any, selector: str) -> dict[str, Mapping[str, Any]]:
+    """For each name, the arguments of `convert`, of which ``selector`` chooses the norms."""
+    if isinstance(candidates, str) and candidates == ENDS:
+        return {ENDS: {selector: ENDS}}
     candidates = {DEFAULT_METHOD: {}} if candidates is None else candidates
     well_formed = isinstance(candidates, Mapping) and all(
         isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
     )
     if not (well_formed and candidates) or BASELINE in candidates:
-        allowed = "a dict from names, other than 'bn', to dicts of arguments for `convert`"
+        allowed = (
+            "'ends', or a dict from names, other than 'bn', to dicts of arguments for `convert`"
+        )
         raise refuse("candidates", candidates, allowed)
     return dict(candidates)
+
+
+def nothing_to_compare(name: str, selector: str) -> ValueError:
+    return ValueError(
+        f"There is nothing to compare: {name!r} would replace none of the model's norms, since "
+        "`convert` leaves alone those that are frozen or come straight after dropout. Name them in "
+        f"the candidate's `{selector}`."
+    )
 
 
 def search(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from bwref._tools.comparison.runs import Best, Run, by_factor, final_score
+from bwref._tools.comparison.runs import Best, Run, by_factor, final_score, longest
 
 
 def draw(runs: Sequence[Run], best: Mapping[str, Best], metric: str, target: float) -> Figure:
@@ -17,7 +17,7 @@ def draw(runs: Sequence[Run], best: Mapping[str, Best], metric: str, target: flo
         tried = [own[0].learning_rate for own in grid.values()]
         lines += rates.plot(tried, list(map(final_score, grid.values())), **style)
         if each.seeds:
-            taken = np.array(grid[each.rate_factor][0].steps)
+            taken = np.array(longest(grid[each.rate_factor]).steps)
             steps.plot(taken, each.scores, **style)
             seconds.plot(taken * each.seconds_per_step, each.scores, **style)
     rates.set(xlabel="Learning rate", xscale="log", title="After the last epoch")

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
+RECALIBRATED = "The scores are with recalibrated statistics: call `recalibrate` after training."
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -58,7 +60,8 @@ class Comparison:
         scores: The mean score after each epoch.
         test_score: The mean score on any ``test_data``.
         seconds_per_step: The median over all its epochs, without recalibration and validation.
-        steps_to_target: The steps until the first epoch that reaches ``target``, or None.
+        steps_to_target: The steps until the first epoch that reaches ``target``. It is None if
+            none does, or if a PyTorch loop was scored only at its end.
         seconds_to_target: The time of those steps.
         at_edge: Whether the factor is the lowest or the highest that was tried.
 

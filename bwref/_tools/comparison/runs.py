@@ -11,6 +11,9 @@ import numpy as np
 
 BASELINE = "bn"
 
+SAMPLE_SIZE = 4096
+"""How many training examples the statistics are recalibrated on, before each score."""
+
 
 @dataclass(frozen=True)
 class Run:
@@ -48,8 +51,9 @@ class Epoch(NamedTuple):
     steps: int
     seconds: float  # of training, without recalibration and validation
     score: float  # on the validation data
-    training_loss: float
-    training_score: float
+    # These two tell which way a score improves, where the user has not said.
+    training_loss: float = 0.0
+    training_score: float = 0.0
 
     @property
     def diverged(self) -> bool:
@@ -67,6 +71,8 @@ class Trial:
     test_score: float | None = None
     jackknife: tuple[float, ...] = ()
     """The final score without each part of the validation data, which all runs divide alike."""
+    standard_error: float = 0.0
+    """That of the final score, for a run that has no ``jackknife``."""
 
     def as_run(self, rate: float) -> Run:
         """``rate`` is the learning rate that the factor multiplies."""
@@ -126,20 +132,29 @@ def _at_best_rate(grid: dict[float, list[Run]], sign: int) -> list[Run]:
     return max(usable, key=lambda runs: sign * final_score(runs), default=[])
 
 
+def longest(runs: Sequence[Run]) -> Run:
+    return max(runs, key=lambda run: len(run.scores))
+
+
 def _curve(runs: Sequence[Run]) -> tuple[float, ...]:
-    return tuple(map(statistics.fmean, zip(*(run.scores for run in runs), strict=True)))
+    """The mean score after each epoch. A seed that stopped early stays at its last."""
+    return tuple(
+        statistics.fmean(run.scores[min(epoch, len(run.scores) - 1)] for run in runs)
+        for epoch in range(len(longest(runs).scores))
+    )
 
 
 def _summary(runs: list[Run], grid: dict[float, list[Run]], sign: int, target: float) -> Best:
     if not runs:
         return Best()
-    first, curve = runs[0], _curve(runs)
+    first, curve = longest(runs), _curve(runs)
     # The median over all its epochs, which is proof against a late trace or a busy machine.
     pace = statistics.median(
-        pace
+        float(seconds / steps)
         for each in grid.values()
         for run in each
-        for pace in (np.diff(run.seconds, prepend=0) / np.diff(run.steps, prepend=0)).tolist()
+        for seconds, steps in np.diff([run.seconds, run.steps], prepend=0).T
+        if steps
     )
     reached = (
         n for n, score in zip(first.steps, curve, strict=True) if sign * (score - target) >= 0

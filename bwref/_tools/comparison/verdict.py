@@ -24,16 +24,16 @@ def sampling_error(trials: Sequence[Trial], best: Mapping[str, Best], name: str)
     """The standard error that the choice of validation examples gives a lead over the baseline.
 
     It is the jackknife's, which holds for any metric: how far the lead moves when one part of the
-    examples is left out for both norms.
+    examples is left out for both norms. Without the parts, the two scores' own errors add up.
     """
-
-    def scores(name: str) -> np.ndarray:
-        chosen = (name, best[name].rate_factor)
-        own = [trial.jackknife for trial in trials if (trial.name, trial.factor) == chosen]
-        return np.asarray(np.mean(own, axis=0))
-
-    leads = scores(name) - scores(BASELINE)
-    return float(np.std(leads)) * math.sqrt(len(leads) - 1) if len(leads) > 1 else 0.0
+    sides = [
+        [trial for trial in trials if (trial.name, trial.factor) == (each, best[each].rate_factor)]
+        for each in (name, BASELINE)
+    ]
+    ours, theirs = (np.mean([trial.jackknife for trial in side], axis=0) for side in sides)
+    if len(leads := ours - theirs) > 1:
+        return float(np.std(leads)) * math.sqrt(len(leads) - 1)
+    return math.hypot(*(max(trial.standard_error for trial in side) for side in sides))
 
 
 def margin(ours: Best, theirs: Best, rises: bool, sampling: float) -> float:

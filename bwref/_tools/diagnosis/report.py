@@ -82,7 +82,7 @@ class Report:
         return f"<p><b>{escape(self._title)}</b></p>\n{self._html_tables}"
 
     def apply(self, model: Any, data: Any, *, keep_predictions: bool = True) -> Any:
-        """A copy of the model in which each ``BatchNormalization`` follows its suggestion.
+        """A copy of the model in which each batch norm follows its suggestion.
 
         A layer that is called several times gets its most cautious one. Frozen layers stay as they
         are, and so do `BatchWhitening` layers, with a warning if their suggestion differs.
@@ -94,7 +94,7 @@ class Report:
                 the old ones did. Turn it off to train from the start, with a plain scale and shift.
 
         Returns:
-            The new model, not compiled. Find its learning rate with `compare`.
+            The new model, which in Keras is not compiled. Find its learning rate with `compare`.
         """
         return follow(model, self.layers, data, "coloring" if keep_predictions else "scale_shift")
 

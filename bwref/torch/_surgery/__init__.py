@@ -1,1 +1,1 @@
-"""convert, recalibrate and freeze for PyTorch: the shared tools, on a tree of modules."""
+"""The model tools for PyTorch: the shared logic, on a tree of modules."""

@@ -1,9 +1,11 @@
 """A PyTorch module as the shared tools see it: finding its norms, and running it under watch."""
 
+import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -104,25 +106,52 @@ def _tensors(nest: Any) -> list[Tensor]:
 @contextmanager
 def at_inference(module: nn.Module) -> Iterator[None]:
     """A scope without dropout, gradients or compilation. It restores flags, buffers and seeds."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with (
+        left_unchanged(module),
+        torch.no_grad(),
+        torch.random.fork_rng(gpus),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        module.eval()
+        yield
+
+
+@contextmanager
+def left_unchanged(module: nn.Module) -> Iterator[None]:
+    """A scope after which the module has its present ``training`` flags and buffers again."""
     modes = {each: each.training for each in module.modules()}
     # A call may assign new buffers, or write into those that there are.
     tables = {each: dict(torch_private.buffers(each)) for each in modes}
     contents = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
-        try:
-            module.eval()
-            yield
-        finally:
-            for each, mode in modes.items():
-                each.training = mode
-                torch_private.buffers(each).update(tables[each])
+    try:
+        yield
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+            torch_private.buffers(each).update(tables[each])
+        with torch.no_grad():
             for buffer, value in contents:
                 if buffer.shape != value.shape:  # A quantization observer sizes its own.
                     buffer.data = value
                 # Writing what is there already would spoil a backward pass that is pending.
                 elif buffer.layout != torch.strided or not torch.equal(buffer, value):
                     buffer.copy_(value)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A scope that seeds the global generators, and then restores them. Loaders use all three."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    with torch.random.fork_rng(range(torch.cuda.device_count())):
+        try:
+            torch.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 @contextmanager

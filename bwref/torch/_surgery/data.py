@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,34 @@ from bwref._arrays.checks import check_count
 from bwref._arrays.torch_private import tree_leaves, tree_map, wrapped
 from bwref.torch._surgery.tree import typical_tensor
 
+_MAX_HELD_BYTES = 2**30
+
 
 class Arguments(NamedTuple):
     """One batch, as what ``forward`` is called with."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        """The number of examples, going by the first tensor."""
+        return next((len(x) for x in tree_leaves(self) if _has_rows(x)), 1)
+
+    def take(self, rows: Any) -> Any:
+        return tree_map(lambda x: x[rows] if _has_rows(x) else x, self)
+
+    def to(self, like: torch.Tensor) -> Any:
+        """The batch as tensors, on the device of ``like``."""
+
+        def moved(x: Any) -> Any:
+            x = torch.tensor(np.ascontiguousarray(x)) if isinstance(x, np.ndarray) else x
+            if not torch.is_tensor(x):
+                return x
+            # float64 is NumPy's default, which no float32 module takes.
+            return x.to(like.device, like.dtype if x.dtype == torch.float64 else x.dtype)
+
+        return tree_map(moved, self)
 
     def pass_to(self, module: nn.Module, subject: str = "The module") -> Any:
         # A module may work on its input in place.
@@ -46,18 +68,43 @@ def batches(module: nn.Module, data: Any, batch_size: int = 256) -> Iterator[Arg
     if isinstance(data, tuple):
         _warn_if_batches(data, len(_inputs(signature, data).args))
     like = typical_tensor(module)
-
-    def moved(x: Any) -> Any:
-        x = torch.tensor(np.ascontiguousarray(x)) if isinstance(x, np.ndarray) else x
-        if not torch.is_tensor(x):
-            return x
-        # float64 is NumPy's default, which no float32 module takes.
-        return x.to(like.device, like.dtype if x.dtype == torch.float64 else x.dtype)
-
-    found = (tree_map(moved, _inputs(signature, batch)) for batch in _split(data, batch_size))
+    found = (_inputs(signature, batch).to(like) for batch in _split(data, batch_size))
     if (first := next(found, None)) is None:
         raise ValueError("`data` holds no batches. If it is an iterator, it may be used up.")
     return itertools.chain([first], found)
+
+
+def first_batches(module: nn.Module, data: Any, wanted: int) -> list[Arguments]:
+    """Copies on the CPU of the first batches, until they hold ``wanted`` examples or 1 GiB."""
+    held, examples, size = [], 0, 0
+    for batch in batches(module, data):
+        # A loader may write every batch into the same memory.
+        held.append(
+            tree_map(lambda x: x.detach().to("cpu", copy=True) if _is_array(x) else x, batch)
+        )
+        examples += batch.size
+        size += sum(x.numel() * x.element_size() for x in tree_leaves(batch) if _is_array(x))
+        if examples >= wanted or size >= _MAX_HELD_BYTES:
+            break
+    return held
+
+
+def joined(parts: Sequence[Arguments]) -> Any:
+    """One batch with the examples of all these."""
+    for part in parts:
+        if {len(x) for x in tree_leaves(part) if _has_rows(x)} != {part.size}:
+            raise ValueError(
+                "The inputs in each batch of `data` must be tensors with the examples on their "
+                "first axis, so that other batches can be drawn from them"
+            )
+    try:
+        return tree_map(lambda *same: torch.cat(same) if _has_rows(same[0]) else same[0], *parts)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"The batches of `data` must be padded to one shape: {error}") from error
+
+
+def _has_rows(x: Any) -> bool:
+    return _is_array(x) and x.ndim > 0
 
 
 def _unwrapped(module: nn.Module) -> Any:
@@ -86,7 +133,7 @@ def _split(data: Any, batch_size: int) -> Iterator[Any]:
         yield from DataLoader(data, batch_size, shuffle=True, generator=order)
     elif _is_array(data) or isinstance(data, tuple | Mapping):
         data = dict(data) if isinstance(data, Mapping) else data
-        lengths = {len(x) if _is_array(x) and x.ndim else None for x in tree_leaves(data)}
+        lengths = {len(x) if _has_rows(x) else None for x in tree_leaves(data)}
         if len(lengths) != 1 or (length := lengths.pop()) is None:
             raise ValueError(
                 "A tuple or dict in `data` must hold tensors or arrays of one length. "
@@ -110,6 +157,8 @@ def _rows(data: Any, indices: Any) -> Any:
 
 def _inputs(signature: inspect.Signature, batch: Any) -> Arguments:
     """As much of a batch as ``forward`` requires. The rest is taken for labels."""
+    if isinstance(batch, Arguments):
+        return batch
     parameters = signature.parameters.values()
     positional = [x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     required = max(1, sum(x.default is x.empty for x in positional))

@@ -42,9 +42,7 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
         (4.0, 5.0)
     """
     adapter = TorchAdapter(module)
-    found = tree.find(module, BatchNorm)
-    found = {path: norm for path, norm in found.items() if norm.running_mean is not None}
-    if not found:
+    if not (found := running_norms(module)):
         raise ValueError(
             f"{adapter.label} has no norm with running statistics. "
             "Instance and group whitening keep none."
@@ -58,3 +56,9 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
         ],
     }
     pooling.recalibrate(adapter, found, batches(module, data, batch_size), spared)
+
+
+def running_norms(module: nn.Module) -> dict[str, Any]:
+    """The norms that have running statistics, by their paths."""
+    found = tree.find(module, BatchNorm)
+    return {path: norm for path, norm in found.items() if norm.running_mean is not None}

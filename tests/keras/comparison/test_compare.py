@@ -443,3 +443,19 @@ def test_a_candidate_that_whitens_nothing_is_refused(rng):
     data = rng.normal(size=(40, 6)), rng.normal(size=(40, 1))
     with pytest.raises(ValueError, match="nothing to compare"):
         bwkeras.compare(model, data, data, epochs=1)
+
+
+def test_ends_will_not_pass_over_a_last_norm_that_cannot_be_replaced():
+    class Block(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = keras.layers.BatchNormalization(name="hidden")
+
+        def call(self, x):
+            return self.norm(x)
+
+    model = network()
+    model.add(Block())
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="hidden"):
+        compare(model, problem(0), candidates="ends")

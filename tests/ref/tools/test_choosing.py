@@ -63,6 +63,16 @@ def test_the_noise_of_dropout_reaches_as_far_as_the_next_weights():
     assert chosen(chain, "harmed") == ["harmed"]
 
 
+def test_ends_are_the_first_and_the_last_unless_whitening_would_harm_them():
+    chain = Chain(white=Norm(2, "zca"), a=Norm(2), b=Norm(2), c=Norm(2))
+    assert chosen(chain, "ends") == ["a", "c"]
+    chain.layers["a"].frozen = True
+    with pytest.warns(UserWarning, match="^'a' stay batch norms: they are frozen"):
+        assert chosen(chain, "ends") == ["c"]
+    assert chosen(Chain(only=Norm(2)), "ends") == ["only"]
+    assert chosen(Chain(a=Norm(2), ends=Norm(2), c=Norm(2)), "ends") == ["ends"]
+
+
 def test_only_a_chosen_norm_must_be_replaceable():
     chain = Chain(plain=Norm(2), odd=type("Odd", (Norm,), {})(2))
     with pytest.raises(ValueError, match=r"'odd' \(Odd\) is of a subclass. Leave it out"):

@@ -1,5 +1,8 @@
 """Small trained networks, and what is asserted of their copies."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
 
@@ -59,6 +62,10 @@ def network(x, norm=nn.BatchNorm2d, flat=nn.BatchNorm1d):
 def assert_predicts(new, old, x, tolerance=1e-4):
     with torch.no_grad():
         assert_close(new(x), old.eval()(x), tolerance)
+
+
+def global_random_state():
+    return torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()  # noqa: NPY002
 
 
 def assert_state(model, state):

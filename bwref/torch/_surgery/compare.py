@@ -1,0 +1,175 @@
+"""`compare` for PyTorch modules: checking the arguments, and joining the parts."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from bwref._arrays.checks import check_choice, check_count, refuse
+from bwref._tools import comparison
+from bwref._tools.comparison import BASELINE, Comparison, Epoch, Trial
+from bwref.torch._surgery import tree
+from bwref.torch._surgery.adapter import TorchAdapter, left_unchanged, seeded
+from bwref.torch._surgery.convert import convert
+from bwref.torch._surgery.data import first_batches
+from bwref.torch._surgery.scoring import Scorer
+from bwref.torch._surgery.training import Training, recalibratable
+
+
+def compare(
+    module: nn.Module,
+    train: Callable[[Any, float], Any],
+    evaluate: Callable[[Any], Any],
+    *,
+    data: Any,
+    mode: str,
+    candidates: Mapping[str, Mapping[str, Any]] | str | None = None,
+    rate_factors: Iterable[float] = (1 / 3, 1, 3, 10),
+    max_extra_rates: int = 4,
+    seeds: int = 1,
+    verbose: bool = True,
+) -> Comparison:
+    """Find whether whitening helps a module, and at which learning rate, with your own loop.
+
+    Copies of the module, as it is and converted, are trained from its present weights at each
+    multiple of your learning rate. The module and the global random state are left unchanged. A run
+    that diverges is a result, and after a ``KeyboardInterrupt`` the finished runs are returned.
+
+    Args:
+        module: A module with batch norms, which ``copy.deepcopy`` can copy.
+        train: ``train(copy, rate_factor)`` makes an optimizer, with your learning rate times the
+            factor, and trains the copy in place. If it has a ``yield`` after each epoch, the copy
+            is scored there too, which gives the steps and seconds to batch norm's best.
+        evaluate: ``evaluate(copy)`` returns the validation score. It is called in ``eval()`` and
+            without gradients. Best is a tensor with a score for each example, whose mean counts,
+            since the luck of the examples can then be measured. For one number it is estimated.
+        data: Training inputs, as for `recalibrate`. Each score is taken with the statistics of the
+            first 4,096 examples, so shuffle a ``DataLoader``. Frozen norms keep theirs.
+        mode: ``"max"`` if a higher score is better, or ``"min"``.
+        candidates: For each name, arguments for `convert`. The default is ``{"itn-cor": {}}``, and
+            ``"ends"`` is short for ``{"ends": {"names": "ends"}}``. The module as given always
+            runs, as ``"bn"``.
+        rate_factors: The factors that ``train`` gets. A single one tunes nothing.
+        max_extra_rates: While a norm's best rate is its highest or lowest, it gets another, 3 times
+            further out. This is the most that each norm gets.
+        seeds: How often to repeat each run. Each starts by seeding the global generators of
+            PyTorch, NumPy and Python, so runs with one seed get the same batches and dropout.
+        verbose: Whether to show progress.
+
+    Returns:
+        A `bwkeras.Comparison`, which prints as a table, shows in a notebook, plots and saves.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> x = torch.randn(256, 4)
+        >>> def errors(model):
+        ...     return (model(x) - 3 * x) ** 2
+        >>> def train(model, rate_factor):
+        ...     optimizer = torch.optim.SGD(model.parameters(), 0.01 * rate_factor)
+        ...     for step in range(3):
+        ...         optimizer.zero_grad()
+        ...         errors(model).mean().backward()
+        ...         optimizer.step()
+        ...         yield
+        >>> settings = {"mode": "min", "rate_factors": [10], "verbose": False}
+        >>> result = compare(nn.BatchNorm1d(4), train, errors, data=x, **settings)
+        >>> result.best["bn"].learning_rate, result.best["bn"].steps_to_target
+        (0.1, 3)
+    """
+    tree.require_module(module)
+    for name, function in (("train", train), ("evaluate", evaluate)):
+        if not callable(function):
+            raise refuse(name, function, "a function")
+    rises = check_choice("mode", mode, ("max", "min")) == "max"
+    factors, seeds = comparison.checked_factors(rate_factors), check_count("seeds", seeds, 1)
+    max_extra_rates = check_count("max_extra_rates", max_extra_rates, 0)
+    rates: dict[float, set[float]] = {}  # those of batch norm's runs, by their factor
+
+    with seeded(0):
+        starts = _starting_points(module, candidates)
+        scorer = Scorer(evaluate, first_batches(module, data, comparison.SAMPLE_SIZE))
+    with left_unchanged(module):
+        for start in starts.values():
+            scorer.check(start, recalibratable(start))
+
+        def run(trial: Trial, report: Callable[[Epoch], None]) -> None:
+            training = Training(module, starts[trial.name])
+            training.run(train, scorer, trial, report)
+            if trial.name == BASELINE and training.rates and trial.factor not in rates:
+                if training.rates in rates.values():
+                    raise ValueError(
+                        "`train` ignores its second argument: two factors gave the same learning "
+                        "rates. Multiply your rate, or your whole schedule, by it."
+                    )
+                rates[trial.factor] = training.rates
+
+        trials, planned = comparison.search(
+            run,
+            list(starts),
+            factors,
+            seeds=seeds,
+            max_extra_rates=max_extra_rates,
+            metric="score",
+            rises=rises,
+            verbose=verbose,
+        )
+
+    distinct = _without_repeats(trials)
+    has_curves = any(len(trial.epochs) > 1 for trial in trials)
+    notes = {
+        comparison.RECALIBRATED: True,
+        "`evaluate` gives one number, so the luck of the examples is only estimated from how many "
+        "there are. Return a score for each example to have it measured.": any(
+            trial.standard_error for trial in trials
+        ),
+        "Only the end of each run was scored. For the steps and seconds to bn's best, put a "
+        "`yield` after each epoch of `train`.": not has_curves,
+        "No learning rate of a `torch.optim` optimizer was seen, so the rates shown are the "
+        "factors. Without such an optimizer, each epoch counts as one step.": not rates,
+        "All seeds gave the same scores, so they count as one. Does `train` set a seed of its "
+        "own?": len(distinct) < len(trials),
+    }
+    result = comparison.conclude(
+        distinct,
+        planned - len(trials) + len(distinct),
+        model=type(module).__name__,
+        metric="score",
+        rises=rises,
+        rate=_own_rate(rates, trials),
+        max_extra_rates=max_extra_rates,
+        notes=[note for note, applies in notes.items() if applies],
+    )
+    if has_curves:
+        return result
+    unseen: dict[str, Any] = {"steps_to_target": None, "seconds_to_target": None}
+    return replace(result, best={name: replace(x, **unseen) for name, x in result.best.items()})
+
+
+def _starting_points(module: nn.Module, candidates: Any) -> dict[str, nn.Module]:
+    """The module with each norm. Every run trains a copy of one."""
+    adapter, starts = TorchAdapter(module), {BASELINE: tree.rebuilt(module, {})}
+    for name, arguments in comparison.checked_candidates(candidates, adapter.selector).items():
+        starts[name] = convert(module, **arguments)
+        if len(TorchAdapter(starts[name]).batch_norms()) == len(adapter.batch_norms()):
+            raise comparison.nothing_to_compare(name, adapter.selector)
+    return starts
+
+
+def _without_repeats(trials: Sequence[Trial]) -> Sequence[Trial]:
+    """Only the first seed's trials if no other's differ, since their spread of 0 would mislead."""
+    firsts = [trial for trial in trials if trial.seed == 0]
+    outcomes = {(x.name, x.factor, str([epoch.score for epoch in x.epochs])) for x in trials}
+    return firsts if len(outcomes) == len(firsts) else trials
+
+
+def _own_rate(rates: Mapping[float, set[float]], trials: Sequence[Trial]) -> float:
+    """The peak of the rate that the factors multiply, or 1 if none was seen."""
+    if not rates:
+        return 1.0
+    # A run that diverged may have stopped before its schedule's peak.
+    diverged = {x.factor for x in trials if x.name == BASELINE and x.epochs[-1].diverged}
+    factor = min(rates, key=lambda factor: (factor in diverged, abs(math.log(factor))))
+    return max(rates[factor]) / factor
