@@ -64,9 +64,8 @@ def _ends(adapter: Adapter, norms: Mapping[str, Any]) -> dict[str, Any]:
     places = {}
     for path, norm in norms.items():
         # A norm within a layer whose steps are hidden runs when that layer does.
-        around = [
-            x for cut in re.finditer("[./]", path) for x in adapter.named(path[: cut.start()])
-        ]
+        parents = [path[: separator.start()] for separator in re.finditer("[./]", path)]
+        around = [layer for parent in parents for layer in adapter.named(parent)]
         if called := [layer for layer in (norm, *around) if layer in calls]:
             places[path] = calls.index(called[0])
     paths = sorted(places, key=places.__getitem__) or list(norms)

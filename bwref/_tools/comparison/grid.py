@@ -33,9 +33,7 @@ def checked_candidates(candidates: Any, selector: str) -> dict[str, Mapping[str,
         isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
     )
     if not (well_formed and candidates) or BASELINE in candidates:
-        allowed = (
-            "'ends', or a dict from names, other than 'bn', to dicts of arguments for `convert`"
-        )
+        allowed = "'ends', or a dict from names, other than 'bn', to dicts of `convert`'s arguments"
         raise refuse("candidates", candidates, allowed)
     return dict(candidates)
 

@@ -24,9 +24,7 @@ def guessed_error(score: float, examples: int) -> float:
     score is taken for a mean of values that vary by as much as their own size, as losses do.
     """
     for whole in (1, 100):
-        share = score / whole
-        if 0 <= share <= 1 and math.isclose(
-            share * examples, round(share * examples), rel_tol=1e-6
-        ):
+        share, count = score / whole, score / whole * examples
+        if 0 <= share <= 1 and math.isclose(count, round(count), rel_tol=1e-6):
             return whole * math.sqrt(share * (1 - share) / examples)
     return abs(score) / math.sqrt(examples)

@@ -85,7 +85,7 @@ def _as_array(result: Any) -> Any:
     """One score for each example, or a single one for all."""
     values = norms.to_numpy(result) if torch.is_tensor(result) else result
     # Not a list or a tuple, which may be several metrics.
-    if not isinstance(values, numbers.Real | np.ndarray) or not np.size(values):
+    if not isinstance(values, numbers.Real | np.ndarray) or not np.asarray(values).size:
         raise TypeError(
             "`evaluate` must return a number, or a tensor with a score for each example. "
             f"Received: {result!r:.80}"

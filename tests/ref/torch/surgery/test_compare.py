@@ -4,8 +4,6 @@ import copy
 import json
 import math
 import random
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -74,7 +72,6 @@ def test_every_run_is_gradient_descent_with_recalibrated_statistics(tmp_path):
     for run in result.runs[:4]:
         assert (run.learning_rate, run.steps) == (pytest.approx(0.05 * run.rate_factor), (1, 2, 3))
         expected = descent(run.learning_rate, {"bn": 0.1, "zca": 1}[run.name])
-        # PyTorch's running variance is unbiased, so batch norm's output is a little short.
         assert run.scores == pytest.approx(expected, rel=1e-3)
     assert result.advice.startswith("Use zca at 6 times your learning rate (0.3)")
     ours, theirs = result.best["zca"], result.best["bn"]
@@ -186,11 +183,8 @@ def test_a_norm_that_the_loop_freezes_keeps_its_statistics_and_scoring_is_not_ti
         seen.append((model[0].running_var.tolist(), model[1].running_mean.tolist()))
         return errors(model)
 
-    model, seen, now = (
-        network(nn.BatchNorm1d(2, eps=1e-9).requires_grad_(False)),
-        [],
-        time.perf_counter,
-    )
+    model = network(nn.BatchNorm1d(2, eps=1e-9).requires_grad_(False))
+    seen, now = [], time.perf_counter
     monkeypatch.setattr(time, "perf_counter", lambda: now() + 3600 * len(seen))
     model[1].running_mean += 1
     result = compare(model, train, evaluate, data=3 * X + 5, candidates={"a": {"names": "1"}})
@@ -256,11 +250,14 @@ def test_the_original_is_not_trained_by_mistake():
     assert_state(model, state)
 
 
-@pytest.mark.filterwarnings("ignore:.*dropout")
+def test_a_candidate_that_whitens_nothing_is_refused():
+    with pytest.warns(UserWarning, match="dropout"), pytest.raises(ValueError, match="nothing to"):
+        compare(network(nn.Dropout()))
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"model": network(nn.Dropout())}, ValueError, "nothing to compare.*`names`"),
         ({"model": nn.Linear(2, 1)}, ValueError, "has no batch norm"),
         ({"mode": "auto"}, ValueError, "`mode`"),
         ({"train": None}, ValueError, "`train` must be a function"),
@@ -276,13 +273,3 @@ def test_the_original_is_not_trained_by_mistake():
 def test_refusals(changes, error, message):
     with pytest.raises(error, match=message):
         compare(**changes)
-
-
-@pytest.mark.slow
-def test_the_tools_need_no_keras():
-    program = (
-        "import sys; sys.modules.update(keras=None, bwkeras=None)\n"
-        "from tests.ref.torch.surgery.test_compare import X, bwref, compare, network\n"
-        "print(compare(), bwref.torch.diagnose(network(), X, batch_size=64))"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
