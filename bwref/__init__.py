@@ -27,6 +27,7 @@ from bwref._batch.recovery import color, scale_shift
 from bwref._batch.running import RunningState
 from bwref._fitted import WhiteningTransform, fit_whitening
 from bwref._matrices.moments import Moments
+from bwref._matrices.registration import register_method
 from bwref._variants.functions import group_whiten, instance_whiten
 from bwref._variants.transfer import transfer
 
@@ -52,6 +53,7 @@ __all__ = [
     "kernels",
     "losses",
     "moments",
+    "register_method",
     "scale_shift",
     "snd",
     "snd_details",

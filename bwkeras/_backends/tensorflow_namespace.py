@@ -14,7 +14,7 @@ from bwref.internal import DefaultNamespace, is_tiny, product_by_sum
 
 Array = Any  # TensorFlow has no types.
 
-# bwref's `Standard`, and what its `DefaultNamespace` builds on.
+# bwref's `Standard`, and what its `DefaultNamespace` and registered methods build on.
 _STANDARD = SimpleNamespace(
     abs=tf.abs,
     all=tf.reduce_all,
@@ -25,7 +25,13 @@ _STANDARD = SimpleNamespace(
     finfo=lambda dtype: np.finfo(dtype.as_numpy_dtype),
     float32=tf.float32,
     isfinite=tf.math.is_finite,
-    linalg=SimpleNamespace(diagonal=tf.linalg.diag_part, eigh=tf.linalg.eigh),
+    linalg=SimpleNamespace(
+        cholesky=tf.linalg.cholesky,
+        diagonal=tf.linalg.diag_part,
+        eigh=tf.linalg.eigh,
+        inv=tf.linalg.inv,
+    ),
+    log=tf.math.log,
     matmul=tf.matmul,
     matrix_transpose=tf.linalg.matrix_transpose,
     max=tf.reduce_max,
@@ -43,6 +49,7 @@ _STANDARD = SimpleNamespace(
 
 class TensorFlowNamespace(DefaultNamespace):
     half_types = (tf.float16, tf.bfloat16)
+    differentiates = True
 
     def __init__(self, *, exact: bool = False) -> None:
         super().__init__(_STANDARD)
@@ -183,6 +190,12 @@ class TensorFlowNamespace(DefaultNamespace):
 
     def is_definite(self, matrices: Array) -> Array:
         return tf.linalg.cholesky(matrices)[..., -1, -1] > 0  # a failure is NaN
+
+    def pull_back(self, function: Callable[[Array], Array], x: Array, upstream: Array) -> Array:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x := tf.identity(x))  # The copy is in this graph, as ``x`` may not be.
+            y = function(x)
+        return tape.gradient(y, x, upstream, unconnected_gradients="zero")
 
     def stop_gradient(self, x: Array) -> Array:
         return tf.stop_gradient(x)

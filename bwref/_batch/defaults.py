@@ -4,6 +4,8 @@ Weights only give their predictions under the method that they were trained with
 therefore name their method. Those of version 0.1 do not, and its default was ``"itn"``.
 """
 
+from bwref._matrices.methods import METHODS
+
 DEFAULT_METHOD = "itn-cor"
 
 _UNNAMED_DEFAULT = "itn"
@@ -42,6 +44,11 @@ def method_after_loading(own: str, stored: str | None, *, is_default: bool) -> s
             f"These weights are from version 0.1, whose layers had no method {own!r}. Build the "
             f"layer with the method that they were trained with: the default was "
             f"`method={_UNNAMED_DEFAULT!r}`."
+        )
+    if stored not in METHODS:
+        raise ValueError(
+            f"These weights were trained with the method {stored!r}, which is not registered. Call "
+            f"`bwref.register_method` for it, and build the layer with `method={stored!r}`."
         )
     raise ValueError(
         f"These weights were trained with the method {stored!r}, and would give other predictions "

@@ -7,6 +7,7 @@ from bwref._arrays.inputs import read
 from bwref._batch import step
 from bwref._batch.plan import Saved, plan_for
 from bwref._batch.settings import Settings, warn_if_few_samples
+from bwref._matrices.methods import METHODS
 from bwref._matrices.moments import Moments
 from bwref._matrices.ridge import is_not_covariance
 from bwref._matrices.solve import solve_stack
@@ -32,6 +33,7 @@ def whiten(
         method: ``"bn"``, ``"pca"``, ``"zca"``, ``"cholesky"`` (or ``"cd"``) or ``"itn"`` (or
             ``"iternorm"``), in any letter case. ``"pca-cor"``, ``"zca-cor"`` and ``"itn-cor"``
             standardize the features first, so that their units make no difference.
+            `register_method` adds more.
         axis: The feature axis.
         group_size: Consecutive features whitened together; the last group may be smaller.
             None, or more than there are, means one group.
@@ -85,6 +87,11 @@ def whiten_vjp(
     settings = Settings(
         method=method, axis=axis, group_size=group_size, epsilon=epsilon, iterations=iterations
     )
+    if METHODS[settings.method].needs_autodiff and not given.xp.differentiates:
+        raise ValueError(
+            f"The method {method!r} was registered without `backward`, and this array library "
+            "cannot differentiate it. Register one, or pass a JAX or PyTorch array."
+        )
     plan = plan_for(given.xp, settings, given.array)
     warn_if_few_samples(settings, given.array.shape)
 

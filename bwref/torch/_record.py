@@ -12,7 +12,6 @@ from torch import Tensor
 
 from bwref._arrays import torch_private
 from bwref._batch.defaults import method_after_loading
-from bwref._matrices.methods import METHODS
 
 _START = "method_"
 
@@ -43,7 +42,7 @@ def follow(module: Any, state: dict[str, Any], prefix: str, version: int | None)
 
     is_default = module._method_is_default
     if records:
-        stored = {name(method): method for method in METHODS}.get(records[0], records[0])
+        stored = records[0].removeprefix(_START).replace("_", "-")
         method = method_after_loading(module.method, stored, is_default=is_default)
     elif not complete or (is_default and not own and version != 1):
         return str(module.method)  # Only a part, or nothing. PyTorch reports what is missing.

@@ -29,7 +29,7 @@ class NormSpec:
         NormSpec(name='itn-cor', method='itn-cor', group_size=None)
         """
         name = text.lower()
-        spelling, *sizes = re.split(r"-(?!cor\b)", name, maxsplit=1)
+        spelling, *sizes = re.split(r"-(?=[^a-z]*$)", name, maxsplit=1)
         try:
             method = canonical_name(spelling)
         except ValueError as error:

@@ -24,6 +24,7 @@ class DefaultNamespace:
     half_types: tuple[Any, ...] = ()
     tf32 = False
     custom_gradients = True
+    differentiates = False
 
     def __init__(self, module: Any, device: Any = None) -> None:
         self._module = module
@@ -211,3 +212,6 @@ class DefaultNamespace:
         saved: Any,
     ) -> Array:
         return forward(saved)
+
+    def pull_back(self, function: Callable[[Array], Array], x: Array, upstream: Array) -> Array:
+        raise NotImplementedError("This array library cannot differentiate")

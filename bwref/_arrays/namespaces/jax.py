@@ -20,6 +20,7 @@ _FINER_THAN_TF32 = re.compile(r"highest|float32|F32_.*|F64_.*|.*_X\d")
 class JaxNamespace(DefaultNamespace):
     engine = "xla"
     accelerated = True
+    differentiates = True
     half_types = (jnp.float16, jnp.bfloat16)
 
     def __init__(self, *, exact: bool = False) -> None:
@@ -97,6 +98,9 @@ class JaxNamespace(DefaultNamespace):
 
     def is_definite(self, matrices: Array) -> Array:
         return jnp.linalg.cholesky(matrices)[..., -1, -1] > 0  # a failure is NaN
+
+    def pull_back(self, function: Callable[[Array], Array], x: Array, upstream: Array) -> Array:
+        return jax.vjp(function, x)[1](upstream)[0]
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

@@ -204,6 +204,13 @@ class Framework(Protocol):
         `custom_gradients`, it differentiates ``forward`` instead.
         """
 
+    @property
+    def differentiates(self) -> bool:
+        """Whether the library has automatic differentiation, which `pull_back` needs."""
+
+    def pull_back(self, function: Callable[[Array], Array], x: Array, upstream: Array) -> Array:
+        """The gradient of ``sum(upstream * function(x))``, which can itself be differentiated."""
+
     def stop_gradient(self, x: Array) -> Array:
         """``x``, hidden from automatic differentiation."""
 

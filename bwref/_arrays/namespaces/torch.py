@@ -97,6 +97,7 @@ class _AlwaysReached(torch.autograd.Function):
 
 class TorchNamespace(DefaultNamespace):
     half_types = (torch.float16, torch.bfloat16)
+    differentiates = True
 
     def __init__(self, device: Any) -> None:
         super().__init__(compat, device)
@@ -263,6 +264,15 @@ class TorchNamespace(DefaultNamespace):
 
     def is_definite(self, matrices: Array) -> Array:
         return torch.linalg.cholesky_ex(matrices).info == 0
+
+    def pull_back(self, function: Callable[[Array], Array], x: Array, upstream: Array) -> Array:
+        watcher = self.watcher((x, upstream))
+        if self.compiling or watcher == "tracer":
+            return torch.func.vjp(function, x)[1](upstream)[0]
+        # In inference mode, or for a tensor made in it, the gradient would silently be zero.
+        with torch.inference_mode(False):
+            again = watcher == "autograd"
+            return torch.autograd.functional.vjp(function, x.clone(), upstream, again)[1]
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

@@ -4,7 +4,7 @@ from bwref._matrices.methods import bn, cholesky, itn, pca, zca
 from bwref._matrices.methods.base import Method
 from bwref._matrices.methods.correlation import on_correlation
 
-__all__ = ["METHODS", "Method", "canonical_name"]
+__all__ = ["BUILT_IN", "METHODS", "Method", "canonical_name", "spelling"]
 
 METHODS: dict[str, Method] = {
     "bn": bn.METHOD,
@@ -17,14 +17,25 @@ METHODS: dict[str, Method] = {
     "itn-cor": on_correlation(itn.AT_FIXED_TRACE),
 }
 
+BUILT_IN = tuple(METHODS)
+"""The names that `METHODS` has before `register_method` adds to it."""
+
 _ALIASES = {"cd": "cholesky", "iternorm": "itn"}
 
 
+def spelling(method: object) -> str:
+    """The key that `METHODS` would have for a name or alias, in any case and with - or _."""
+    name = method.lower().replace("_", "-") if isinstance(method, str) else ""
+    return _ALIASES.get(name, name)
+
+
 def canonical_name(method: object) -> str:
-    """The key in `METHODS` for a name or alias in any letter case."""
-    name = method.lower() if isinstance(method, str) else ""
-    name = _ALIASES.get(name, name)
+    """The `spelling` of a method that exists."""
+    name = spelling(method)
     if name not in METHODS:
         allowed = ", ".join(map(repr, [*METHODS, *_ALIASES]))
-        raise ValueError(f"`method` must be one of {allowed}. Received: method={method!r}")
+        raise ValueError(
+            f"`method` must be one of {allowed}. Any other must first be registered with "
+            f"`bwref.register_method`, also to load a model that uses it. Received: {method=}"
+        )
     return name

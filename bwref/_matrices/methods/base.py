@@ -18,9 +18,11 @@ class Method:
         needs_definite: Given ``iterations``, whether an eigenvalue that rounding has pushed
             below zero would break the method.
         diagonal: Whether G depends on the variances alone, so that groups make no difference.
+        needs_autodiff: Whether ``backward`` needs a library that can differentiate.
     """
 
     forward: Callable[[Namespace, Array, int], tuple[Array, Any]]
     backward: Callable[[Namespace, Array, Any], Array]
     needs_definite: Callable[[int], bool] = lambda iterations: True
     diagonal: bool = False
+    needs_autodiff: bool = False

@@ -7,6 +7,7 @@ Only sums and entrywise operations are added to the method's own, so whatever ru
 kernel without them still does.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +24,8 @@ class _Saved(NamedTuple):
 
 def on_correlation(method: Method) -> Method:
     """``method``, run on standardized features."""
-    return Method(partial(_forward, method), partial(_backward, method), method.needs_definite)
+    forward, backward = partial(_forward, method), partial(_backward, method)
+    return replace(method, forward=forward, backward=backward)
 
 
 def _forward(

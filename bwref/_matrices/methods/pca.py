@@ -16,34 +16,34 @@ _TIE = 16
 """Eigenvalues that differ by at most this many roundings of the input count as tied."""
 
 
-class _Spectrum(NamedTuple):
+class Spectrum(NamedTuple):
     covariance: Array
     values: Array
     vectors: Array
     distinct: Array  # (..., g, g), true where λᵢ and λⱼ are not tied
 
 
-def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, _Spectrum]:
+def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, Spectrum]:
     tolerance = _TIE * xp.epsilon(covariance)
     covariance = xp.widen(covariance)
     values, vectors = decompose(xp, covariance, WHITENING_FLOOR)
     rows, columns = values[..., :, None], values[..., None, :]
     distinct = xp.abs(rows - columns) > 0.5 * tolerance * (rows + columns)
-    spectrum = _Spectrum(covariance, values, orient(xp, vectors), distinct)
+    spectrum = Spectrum(covariance, values, orient(xp, vectors), distinct)
 
-    values, vectors = _eigenpairs(xp, spectrum)
+    values, vectors = eigenpairs(xp, spectrum)
     return xp.matrix_transpose(vectors) / xp.sqrt(values)[..., None], spectrum
 
 
-def backward(xp: Namespace, d_whitening: Array, spectrum: _Spectrum) -> Array:
-    values, vectors = _eigenpairs(xp, spectrum)
+def backward(xp: Namespace, d_whitening: Array, spectrum: Spectrum) -> Array:
+    values, vectors = eigenpairs(xp, spectrum)
     d_whitening = xp.cast(d_whitening, vectors.dtype)
     d_vectors = xp.matrix_transpose(d_whitening / xp.sqrt(values)[..., None])
     d_values = -0.5 * xp.sum(d_vectors * vectors, axis=-2) / values
     return _pull_back_values(xp, d_values, spectrum) + _pull_back_vectors(xp, d_vectors, spectrum)
 
 
-def _eigenpairs(xp: Namespace, spectrum: _Spectrum) -> tuple[Array, Array]:
+def eigenpairs(xp: Namespace, spectrum: Spectrum) -> tuple[Array, Array]:
     """Λ and D as functions of Σ, under the rule for ties."""
     if not xp.custom_gradients:
         return _series(xp, spectrum)
@@ -63,7 +63,7 @@ def _eigenpairs(xp: Namespace, spectrum: _Spectrum) -> tuple[Array, Array]:
     return values, vectors
 
 
-def _series(xp: Namespace, spectrum: _Spectrum) -> tuple[Array, Array]:
+def _series(xp: Namespace, spectrum: Spectrum) -> tuple[Array, Array]:
     """Λ and D to the second order, by Rayleigh and Schrödinger's perturbation series."""
     covariance, values, vectors, _ = spectrum
     change = change_in_basis(xp, covariance, vectors)
@@ -74,21 +74,21 @@ def _series(xp: Namespace, spectrum: _Spectrum) -> tuple[Array, Array]:
     return values + xp.diagonal(coupled), xp.multi_dot(vectors, lengths + turns)
 
 
-def _over_gaps(xp: Namespace, matrix: Array, values: Array, spectrum: _Spectrum) -> Array:
+def _over_gaps(xp: Namespace, matrix: Array, values: Array, spectrum: Spectrum) -> Array:
     """``F ∘ matrix``, with ``Fᵢⱼ = 1 / (λⱼ − λᵢ)``, or 0 at a tie."""
     gaps = xp.where(spectrum.distinct, values[..., None, :] - values[..., :, None], 1.0)
     return xp.where(spectrum.distinct, matrix / gaps, 0.0)
 
 
-def _pull_back_values(xp: Namespace, d_values: Array, spectrum: _Spectrum) -> Array:
+def _pull_back_values(xp: Namespace, d_values: Array, spectrum: Spectrum) -> Array:
     """``dΣ = D diag(dλ) Dᵀ``."""
-    _, vectors = _eigenpairs(xp, spectrum)
+    _, vectors = eigenpairs(xp, spectrum)
     return xp.multi_dot(vectors * d_values[..., None, :], xp.matrix_transpose(vectors))
 
 
-def _pull_back_vectors(xp: Namespace, d_vectors: Array, spectrum: _Spectrum) -> Array:
+def _pull_back_vectors(xp: Namespace, d_vectors: Array, spectrum: Spectrum) -> Array:
     """``dΣ = D (F ∘ Dᵀ dD) Dᵀ``."""
-    values, vectors = _eigenpairs(xp, spectrum)
+    values, vectors = eigenpairs(xp, spectrum)
     transposed = xp.matrix_transpose(vectors)
     turns = _over_gaps(xp, xp.multi_dot(transposed, d_vectors), values, spectrum)
     return xp.multi_dot(vectors, turns, transposed)

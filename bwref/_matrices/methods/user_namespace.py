@@ -1,0 +1,59 @@
+"""The ``xp`` that a user's own method computes with.
+
+It is a small part of the array API, and the same on every library. So what passes the checks on
+NumPy also runs on TensorFlow, which lacks that API.
+"""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from bwref._arrays.namespaces import Array, Namespace
+from bwref._matrices.methods import pca
+from bwref._matrices.methods.eigen import WHITENING_FLOOR
+
+_UNCHANGED = ("abs", "exp", "log", "matrix_transpose", "max", "min", "sqrt", "sum", "tril", "where")
+
+
+def user_namespace(xp: Any, covariance: Array, *, separates_ties: bool = False) -> Any:
+    """The namespace for ``covariance``. `_separated` says why ties may need separating."""
+    return SimpleNamespace(
+        **{name: getattr(xp, name) for name in _UNCHANGED},
+        eye=lambda size, dtype=None: xp.identity(size, covariance),
+        matmul=xp.multi_dot,
+        maximum=lambda a, b: xp.where(a < b, b, a),
+        minimum=lambda a, b: xp.where(a > b, b, a),
+        linalg=SimpleNamespace(
+            cholesky=xp.linalg.cholesky,
+            diagonal=xp.diagonal,
+            eigh=lambda matrices: _eigh(xp, matrices, separates_ties),
+            inv=xp.linalg.inv,
+            trace=lambda matrices: xp.sum(xp.diagonal(matrices), axis=-1),
+        ),
+    )
+
+
+def _eigh(xp: Namespace, matrices: Array, separates_ties: bool) -> tuple[Array, Array]:
+    """Ascending eigenvalues and their eigenvectors, with PCA's rules for their derivatives."""
+    values, vectors = xp.eigh(xp.stop_gradient(matrices))
+    # What is only the solver's rounding error must not reach a square root as a negative number.
+    floor = WHITENING_FLOOR * xp.epsilon(values) * xp.max(xp.abs(values), axis=-1, keepdims=True)
+    values = xp.where(xp.abs(values) > floor, values, floor)
+    if separates_ties:
+        values = _separated(xp, values)
+    distinct = xp.abs(values[..., :, None] - values[..., None, :]) > 0
+    return pca.eigenpairs(xp, pca.Spectrum(matrices, values, vectors, distinct))
+
+
+def _separated(xp: Namespace, values: Array) -> Array:
+    """Ascending eigenvalues, each raised if need be to lie a little above the one before.
+
+    The derivative of ``D f(Λ) Dᵀ`` holds ``(f(λᵢ) − f(λⱼ)) / (λᵢ − λⱼ)``, which is 0 / 0 at a
+    tie, as between two dead features. A small gap turns that into a finite difference of f.
+    """
+    gap = max(1e-6, 1024 * xp.epsilon(values))
+    lower = xp.tril(1 + 0 * xp.identity(values.shape[-1], values))
+    places = xp.sum(lower, axis=-1)
+    earlier = values[..., None, :]
+    raised = earlier + (places[:, None] - places[None, :]) * gap * xp.abs(earlier)
+    return xp.max(xp.where(lower > 0, raised, -math.inf), axis=-1)

@@ -1,0 +1,114 @@
+"""Adding a user's own method to the table, once it has passed a trial on NumPy."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bwref._arrays.checks import refuse
+from bwref._arrays.namespaces import namespace_of
+from bwref._matrices.methods import BUILT_IN, METHODS, Method, spelling
+from bwref._matrices.methods.correlation import on_correlation
+from bwref._matrices.methods.user import Function, from_functions
+
+_xp = namespace_of(np.zeros(()))
+
+
+def register_method(name: str, whitening: Function, backward: Function | None = None) -> None:
+    """Make a whitening method of your own available wherever a ``method`` is named.
+
+    It gets the ridge, groups, masks, replicas and moving statistics of the built-in ones. The name
+    with ``"-cor"`` appended runs it on standardized features. Saved models hold only the name, so
+    register it again before loading one. :doc:`/reference/methods` lists what ``xp`` offers.
+
+    Args:
+        name: Words of letters and digits, joined by ``-`` or ``_``. It can be registered again, as
+            when a notebook's cell is rerun, only for a function that gives the same matrices.
+        whitening: ``(xp, covariance) -> G``, for a stack (..., g, g) of any size g. The covariances
+            hold the ridge, and are positive definite. G must depend on nothing else.
+        backward: ``(xp, covariance, G, dG) -> dΣ``, where dX is a loss's gradient with respect to
+            X. Only the symmetric part of dΣ counts. With None, the framework differentiates
+            ``whitening``, and `whiten_vjp` refuses NumPy arrays.
+
+    Raises:
+        ValueError: If the name is taken, or if a trial on small NumPy matrices finds a wrong shape,
+            a result that is not finite, or a ``backward`` that finite differences contradict.
+
+    Example:
+        >>> import bwref
+        >>> register_method("my-cd", lambda xp, cov: xp.linalg.inv(xp.linalg.cholesky(cov)))
+        >>> x = np.random.default_rng(0).normal(size=(100, 4))
+        >>> np.allclose(bwref.whiten(x, "my-cd"), bwref.whiten(x, "cholesky"))
+        True
+    """
+    key = _checked_name(name)
+    if not callable(whitening):
+        raise refuse("whitening", whitening, "a function of (xp, covariance)")
+    if not (backward is None or callable(backward)):
+        raise refuse("backward", backward, "a function of (xp, covariance, G, dG), or None")
+
+    method, rng = from_functions(whitening, backward), np.random.default_rng(0)
+    # Each axis has a length of its own, so that a wrong broadcast fails.
+    roots = rng.normal(size=(2, 3, 4, 6)) * np.geomspace(1e-3, 1, 6).reshape(2, 3, 1, 1)
+    covariances = _gram(roots)
+    matrices = _run(method, covariances)
+    if not np.isfinite(matrices).all():
+        raise ValueError("`whitening` gave NaN or infinity for a positive definite covariance.")
+    if not _agree(matrices, [[_run(method, each) for each in row] for row in covariances]):
+        raise ValueError(
+            "`whitening` gave another result for a covariance alone than in a stack. Sum over the "
+            "last two axes only, and use no random numbers."
+        )
+    if backward is not None:
+        _check_backward(method, roots, rng)
+    # Layers and traces that exist already would mix the two functions' results.
+    if key in METHODS and not _agree(matrices, _run(METHODS[key], covariances)):
+        raise ValueError(
+            f"The name {name!r} is taken by a method that gives other matrices. Choose a new name, "
+            "or restart Python."
+        )
+    METHODS.update({key: method, f"{key}-cor": on_correlation(method)})
+
+
+def _checked_name(name: object) -> str:
+    key = spelling(name)
+    if key in BUILT_IN:
+        raise ValueError(f"The name {name!r} is taken by a built-in method. Choose another.")
+    # It becomes a part of the keys in stored states. In "zca-16", the number is a group size.
+    if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", key) or re.search(r"-(\d+|cor)$", key):
+        allowed = "words of letters and digits joined by '-', the last neither a number nor 'cor'"
+        raise refuse("name", name, allowed)
+    return key
+
+
+def _check_backward(method: Method, roots: NDArray[Any], rng: np.random.Generator) -> None:
+    """Compare the slope of ``sum(dG ∘ G)`` in a random direction with a central difference."""
+    step = 1e-6 * np.abs(roots) * rng.normal(size=roots.shape)
+    ahead, behind = _gram(roots + step), _gram(roots - step)
+    matrices, saved = method.forward(_xp, _gram(roots), 0)
+    # In units of G, so that every matrix of the stack counts alike.
+    sizes = np.abs(np.asarray(matrices)).max(axis=(-2, -1), keepdims=True)
+    d_whitening = rng.normal(size=matrices.shape) / np.where(sizes > 0, sizes, 1)
+    changes = d_whitening * (_run(method, ahead) - _run(method, behind))
+    predicted = np.asarray(method.backward(_xp, d_whitening, saved)) * (ahead - behind)
+    expected, found = changes.sum(axis=(-2, -1)), predicted.sum(axis=(-2, -1))
+    error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
+    if not error <= 1e-4 * size:
+        raise ValueError(
+            f"`backward` is not the gradient of `whitening`: it is off by {error:.1e} where finite "
+            f"differences give a change of {size:.1e}. Leave it out to let the framework derive it."
+        )
+
+
+def _gram(roots: NDArray[Any]) -> Any:
+    return roots @ roots.swapaxes(-1, -2)
+
+
+def _run(method: Method, covariances: Any) -> NDArray[Any]:
+    return np.asarray(method.forward(_xp, covariances.copy(), 0)[0])
+
+
+def _agree(matrices: NDArray[Any], others: Any) -> bool:
+    sizes = np.abs(matrices).max(axis=(-2, -1), keepdims=True)
+    return bool(np.all(np.abs(matrices - others) <= 1e-9 * sizes))

@@ -1,0 +1,44 @@
+"""Methods as a user would register them. Importing this registers them."""
+
+import bwref
+
+
+def cholesky(xp, covariance):
+    return xp.linalg.inv(xp.linalg.cholesky(covariance))
+
+
+def cholesky_backward(xp, covariance, whitening, d_whitening):
+    transposed = xp.matrix_transpose(whitening)
+    inner = d_whitening @ transposed
+    return -transposed @ (xp.tril(inner) - 0.5 * inner * xp.eye(inner.shape[-1])) @ whitening
+
+
+def zca(xp, covariance):
+    values, vectors = xp.linalg.eigh(covariance)
+    return xp.matmul(vectors / xp.sqrt(values)[..., None, :], xp.matrix_transpose(vectors))
+
+
+def bn(xp, covariance):
+    """Batch normalization the long way round, through the rest of ``xp``."""
+    size = covariance.shape[-1]
+    variances = xp.minimum(xp.maximum(xp.abs(xp.linalg.diagonal(covariance)), 0.0), 1e30)
+    one = xp.linalg.trace(covariance) / xp.sum(variances, axis=-1)
+    one = one[..., None] * xp.max(variances, axis=-1, keepdims=True)
+    one = one / -xp.min(-variances, axis=-1, keepdims=True)
+    gains = one * xp.exp(-0.5 * xp.log(variances))
+    return xp.where(xp.eye(size, dtype=covariance.dtype) > 0, gains[..., None], 0.0)
+
+
+bwref.register_method("own-cd", cholesky)
+bwref.register_method("own-cd-by-hand", cholesky, cholesky_backward)
+bwref.register_method("own-zca", zca)
+bwref.register_method("own-bn", bn)
+
+SAME_AS = {
+    "own-cd": "cholesky",
+    "own-cd-by-hand": "cholesky",
+    "own-zca": "zca",
+    "own-zca-cor": "zca-cor",
+    "own-bn": "bn",
+}
+"""For each, the oracle's name of the same method."""
