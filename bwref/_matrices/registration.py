@@ -89,7 +89,7 @@ def _check_backward(method: Method, roots: NDArray[Any], rng: np.random.Generato
     matrices, saved = method.forward(_xp, _gram(roots), 0)
     # In units of G, so that every matrix of the stack counts alike.
     sizes = np.abs(np.asarray(matrices)).max(axis=(-2, -1), keepdims=True)
-    d_whitening = rng.normal(size=matrices.shape) / np.where(sizes > 0, sizes, 1)
+    d_whitening: Any = rng.normal(size=matrices.shape) / np.where(sizes > 0, sizes, 1)
     changes = d_whitening * (_run(method, ahead) - _run(method, behind))
     predicted = np.asarray(method.backward(_xp, d_whitening, saved)) * (ahead - behind)
     expected, found = changes.sum(axis=(-2, -1)), predicted.sum(axis=(-2, -1))
@@ -106,7 +106,7 @@ def _gram(roots: NDArray[Any]) -> Any:
 
 
 def _run(method: Method, covariances: Any) -> NDArray[Any]:
-    return np.asarray(method.forward(_xp, covariances.copy(), 0)[0])
+    return np.asarray(method.forward(_xp, covariances, 0)[0])
 
 
 def _agree(matrices: NDArray[Any], others: Any) -> bool:

@@ -30,8 +30,8 @@ def _forward(
 ) -> tuple[Array, _Saved]:
     covariance = xp.widen(covariance)
     # Where no rule can be attached, the framework differentiates this very call.
-    own_xp = user_namespace(xp, covariance, separates_ties=not xp.custom_gradients)
-    saved = _Saved(covariance, _checked("whitening", whitening(own_xp, covariance), covariance))
+    matrices = _call("whitening", whitening, xp, covariance, separates_ties=not xp.custom_gradients)
+    saved = _Saved(covariance, matrices)
     return _with_rule(rule, xp, saved), saved
 
 
@@ -46,37 +46,37 @@ def _with_rule(rule: Function, xp: Namespace, saved: _Saved) -> Array:
     )
 
 
-# Each rule starts with an operation that no fused kernel has, so the recorder of kernels gives up
-# before it reaches the user's code. That therefore only ever sees real arrays.
+# Each rule needs an operation that no fused kernel has before it calls the user's code. So the
+# recorder of kernels gives up in time, and that code only ever sees real arrays.
 
 
 def _by_given_backward(
     backward: Function, xp: Namespace, d_whitening: Array, saved: _Saved
 ) -> Array:
     whitening = _with_rule(partial(_by_given_backward, backward), xp, saved)
-    covariance, d_whitening = saved.covariance, xp.cast(d_whitening, whitening.dtype)
-    own_xp = user_namespace(xp, covariance, separates_ties=True)
-    return _checked("backward", backward(own_xp, covariance, whitening, d_whitening), covariance)
+    d_whitening = xp.cast(d_whitening, whitening.dtype)
+    return _call("backward", backward, xp, saved.covariance, whitening, d_whitening)
 
 
 def _by_autodiff(whitening: Function, xp: Namespace, d_whitening: Array, saved: _Saved) -> Array:
     """Run the small function again under the framework's eye, so that the passes can stay fused."""
-    return xp.pull_back(
-        lambda covariance: whitening(
-            user_namespace(xp, covariance, separates_ties=True), covariance
-        ),
-        saved.covariance,
-        xp.cast(d_whitening, saved.whitening.dtype),
-    )
+    d_whitening = xp.cast(d_whitening, saved.whitening.dtype)
+    return xp.pull_back(partial(_call, "whitening", whitening, xp), saved.covariance, d_whitening)
 
 
-def _checked(function: str, result: Any, covariance: Array) -> Array:
+def _call(
+    name: str, function: Function, xp: Namespace, *matrices: Array, separates_ties: bool = True
+) -> Array:
+    """Run one of the user's functions on Σ and any further matrices, and check its result."""
+    covariance = matrices[0]
+    own_xp = user_namespace(xp, covariance, separates_ties=separates_ties)
+    # Copies, since a line such as `covariance /= trace` would change the moving statistics.
+    result: Array = function(own_xp, *(each + 0 for each in matrices))
     shape, dtype = getattr(result, "shape", None), getattr(result, "dtype", None)
     if shape is None or tuple(shape) != tuple(covariance.shape) or dtype != covariance.dtype:
         received = type(result).__name__ if shape is None else f"{tuple(shape)} and {dtype}"
         raise ValueError(
-            f"`{function}` must return an array of the covariance's shape and dtype, here "
+            f"`{name}` must return an array of the covariance's shape and dtype, here "
             f"{tuple(covariance.shape)} and {covariance.dtype}. Received: {received}"
         )
-    matrices: Array = result
-    return matrices
+    return result

@@ -12,17 +12,24 @@ from bwref._arrays.namespaces import Array, Namespace
 from bwref._matrices.methods import pca
 from bwref._matrices.methods.eigen import WHITENING_FLOOR
 
-_UNCHANGED = ("abs", "exp", "log", "matrix_transpose", "max", "min", "sqrt", "sum", "tril", "where")
+_UNCHANGED = ("abs", "exp", "log", "matrix_transpose", "max", "min", "sqrt", "sum", "tril")
 
 
-def user_namespace(xp: Any, covariance: Array, *, separates_ties: bool = False) -> Any:
+def user_namespace(xp: Any, covariance: Array, *, separates_ties: bool) -> Any:
     """The namespace for ``covariance``. `_separated` says why ties may need separating."""
+
+    def where(condition: Array, *choices: Any) -> Any:
+        # TensorFlow would make a float32 of a Python number.
+        arrays = (x if hasattr(x, "shape") else xp.array_like(x, covariance) for x in choices)
+        return xp.where(condition, *arrays)
+
     return SimpleNamespace(
         **{name: getattr(xp, name) for name in _UNCHANGED},
         eye=lambda size, dtype=None: xp.identity(size, covariance),
         matmul=xp.multi_dot,
-        maximum=lambda a, b: xp.where(a < b, b, a),
-        minimum=lambda a, b: xp.where(a > b, b, a),
+        maximum=lambda a, b: where(a < b, b, a),
+        minimum=lambda a, b: where(a > b, b, a),
+        where=where,
         linalg=SimpleNamespace(
             cholesky=xp.linalg.cholesky,
             diagonal=xp.diagonal,

@@ -19,13 +19,20 @@ def test_outputs_and_gradients(rng, name, mode):
 
 
 @pytest.mark.slow
+def test_python_numbers_take_the_covariances_dtype_in_a_trace(rng):
+    x = oracle.correlated(rng, (40, 4))
+    y = run(BatchWhitening(method="own-bn"), x, mode=MODES[-1]).y
+    assert_close(y, oracle.whiten(x, "bn"), 1e-5)
+
+
+@pytest.mark.slow
 def test_a_compiled_eigh_has_a_gradient_at_tied_eigenvalues(rng):
     x, dy = oracle.with_spectrum(rng, 20, [1, 1, 2, 2]), rng.normal(size=(20, 4))
     dx = run(BatchWhitening(method="own-zca"), x, dy, "xla" if "xla" in MODES else MODES[0]).dx
     oracle.assert_gradient(dx, oracle.loss_near(x, dy, "zca"), x, 1e-3)
 
 
-@in_every_mode("name", [["own-cd"], ["own-cd-by-hand"], ["own-zca"]], [])
+@in_every_mode("name", [["own-cd"], ["own-cd-by-hand"], ["own-zca"]], [["own-cd"]], deal=True)
 def test_second_derivatives(rng, name, mode):
     """The built-in methods' own are checked against finite differences."""
     x, dy = (
@@ -40,6 +47,7 @@ def test_second_derivatives(rng, name, mode):
     assert_close(*found, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_saved_model_needs_its_method(tmp_path):
     def model(method):
         return keras.Sequential([keras.Input((4,)), BatchWhitening(method=method)])

@@ -68,6 +68,17 @@ def test_a_refused_method_changes_nothing(rng, arguments, message):
         bwref.whiten(x, "wrong")
 
 
+def test_a_function_that_writes_to_its_argument_spoils_no_statistics(rng):
+    def halving(xp, covariance):
+        covariance /= 2
+        return cholesky(xp, covariance)
+
+    bwref.register_method("halving", halving)
+    x, estimator = oracle.correlated(rng, (20, 3)), bwref.RunningEstimator("halving", momentum=0)
+    state = estimator.update(estimator.init(x), x)
+    assert_close(state.matrix[0], oracle.covariance_of(x) + 1e-3 * np.eye(3), 1e-10)
+
+
 def test_a_rerun_cell_may_register_the_same_matrices_and_add_a_backward(rng):
     x, dy = oracle.correlated(rng, (20, 3)), rng.normal(size=(20, 3))
     bwref.register_method("Rerun_cell", lambda xp, covariance: cholesky(xp, covariance))
