@@ -1,6 +1,9 @@
-"""Methods as a user would register them. Importing this registers them."""
+"""Methods as a user would register them."""
+
+import pytest
 
 import bwref
+from bwref.internal import METHODS
 
 
 def cholesky(xp, covariance):
@@ -29,10 +32,18 @@ def bn(xp, covariance):
     return xp.where(xp.eye(size, dtype=covariance.dtype) > 0, gains[..., None], 0.0)
 
 
-bwref.register_method("own-cd", cholesky)
-bwref.register_method("own-cd-by-hand", cholesky, cholesky_backward)
-bwref.register_method("own-zca", zca)
-bwref.register_method("own-bn", bn)
+@pytest.fixture(autouse=True, scope="module")
+def registered():
+    """They exist for the tests of a file that imports this, and for no others."""
+    before = set(METHODS)
+    bwref.register_method("own-cd", cholesky)
+    bwref.register_method("own-cd-by-hand", cholesky, cholesky_backward)
+    bwref.register_method("own-zca", zca)
+    bwref.register_method("own-bn", bn)
+    yield
+    for name in set(METHODS) - before:
+        del METHODS[name]
+
 
 SAME_AS = {
     "own-cd": "cholesky",

@@ -7,7 +7,7 @@ from bwkeras.layers import BatchWhitening
 from tests.support import oracle
 from tests.support.harness import MODES, in_every_mode, native, run, to_numpy
 from tests.support.oracle import assert_close
-from tests.support.own_methods import SAME_AS
+from tests.support.own_methods import SAME_AS, registered  # noqa: F401
 
 
 @in_every_mode("name", zip(SAME_AS), [["own-cd"]])

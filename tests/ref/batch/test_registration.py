@@ -7,7 +7,7 @@ import bwref
 from bwkeras._experiments.training.norms import NormSpec
 from tests.support import oracle
 from tests.support.oracle import assert_close
-from tests.support.own_methods import SAME_AS, cholesky, cholesky_backward, zca
+from tests.support.own_methods import SAME_AS, cholesky, cholesky_backward, registered, zca  # noqa: F401
 
 
 @pytest.mark.parametrize("name", SAME_AS)

@@ -7,7 +7,7 @@ from flax import nnx
 
 from bwref.flax import BatchWhitening
 from tests.support import oracle
-from tests.support.own_methods import SAME_AS
+from tests.support.own_methods import SAME_AS, registered  # noqa: F401
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import bwref
 from bwref.torch import BatchWhitening, convert, freeze
 from tests.support import hard_inputs, oracle
 from tests.support.oracle import assert_close
-from tests.support.own_methods import SAME_AS
+from tests.support.own_methods import SAME_AS, registered  # noqa: F401
 
 
 def step(module, x, dy=None):
