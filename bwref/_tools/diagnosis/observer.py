@@ -10,7 +10,7 @@ from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.functions import moments
-from bwref._matrices.methods import METHODS
+from bwref._matrices.methods import BUILT_IN, METHODS
 from bwref._matrices.moments import Moments
 from bwref._matrices.solve import solve
 from bwref._tools.views import NormView
@@ -100,7 +100,8 @@ class Observer:
         xp = namespace_of(rows)
         sizes = sorted({min(size, self.width) for size in GROUP_SIZES})
         count, mean, widest = moments(rows, group_size=sizes[-1])
-        for name in _CANDIDATE_METHODS:
+        registered = [name for name in METHODS if not (name in BUILT_IN or name.endswith("-cor"))]
+        for name in (*_CANDIDATE_METHODS, *registered):
             settings = replace(self.norm.settings, method=name, iterations=_ITERATIONS)
             for size in [1] if METHODS[name].diagonal else sizes:
                 groups = Groups(self.width, size)
