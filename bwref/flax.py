@@ -18,7 +18,7 @@ from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon, method_after_loading
-from bwref._batch.recovery import check_coloring
+from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
 from bwref._batch.running import RunningState, initial_state
 from bwref._batch.settings import Settings, few_samples_for_layer
 from bwref._matrices.methods import canonical_name
@@ -62,7 +62,8 @@ class BatchWhitening(nnx.Module):
         iterations: ItN's number of Newton steps.
         estimate: What is averaged: ``"covariance"`` or ``"whitening"``.
         recovery: ``"scale_shift"`` makes ``scale``, which is W above, one number per feature.
-            ``"coloring"`` makes it one d × d matrix across all groups.
+            ``"group_coloring"`` makes it a matrix for each group, of shape (groups, g, g), and
+            ``"coloring"`` one d × d matrix across all groups.
         dtype: Of the output; by default that of the input and the variables together. Statistics
             are never narrower than float32.
         param_dtype: As in ``nnx.BatchNorm``, and so are ``use_bias``, ``use_scale``, ``bias_init``,
@@ -120,7 +121,7 @@ class BatchWhitening(nnx.Module):
         settings = Settings(**dict(zip(_SETTINGS, given, strict=True)))
         for name in _SETTINGS:
             setattr(self, name, getattr(settings, name))
-        self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
+        self.recovery = check_choice("recovery", recovery, RECOVERIES)
         self.use_running_average, self.axis_name = use_running_average, axis_name
         self.axis_index_groups = axis_index_groups and tuple(map(tuple, axis_index_groups))
         self.dtype, self.param_dtype = dtype, param_dtype
@@ -131,9 +132,7 @@ class BatchWhitening(nnx.Module):
         scale = bias = None
         if use_scale:
             values = scale_init(rngs.params(), (features,), param_dtype)
-            if recovery == "coloring":
-                check_coloring(features)
-                values = jnp.diag(values)
+            values = scaling_weight(namespace_of(values), values, weight_shape(recovery, groups))
             scale = nnx.Param(values, **(scale_metadata or {}))
         if use_bias:
             values = bias_init(rngs.params(), (features,), param_dtype)

@@ -21,7 +21,7 @@ from bwref._arrays.namespaces.tiny_products import is_tiny, product_by_sum
 from bwref._arrays.replicas import Replicas, torch_replicas
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD, method_after_loading
-from bwref._batch.recovery import check_coloring
+from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
 from bwref._batch.remembered import RememberedWhitening
 from bwref._batch.running import MovingAverage, estimated_whitening
 from bwref._batch.settings import (
@@ -49,5 +49,5 @@ from bwref._tools import (
     tables,
     views,
 )
-from bwref._tools.affine import Affine, warn_of_growth
+from bwref._tools.affine import Affine, split_into, warn_of_growth
 from bwref._variants import group, instance, switchable

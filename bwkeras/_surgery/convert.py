@@ -6,15 +6,22 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect.norms import KerasNorm
-from bwkeras._surgery import graph, probing
+from bwkeras._surgery import graph, probing, restoring
 from bwkeras._surgery.adapter import KerasAdapter, with_progress
 from bwkeras._surgery.configs import is_stock
 from bwkeras.layers import BatchWhitening, GroupWhitening, InstanceWhitening, SwitchableWhitening
-from bwref.internal import Affine, checking, choosing, converting, listing
+from bwref.internal import (
+    Affine,
+    checking,
+    choosing,
+    converting,
+    listing,
+    namespace_of,
+    scaling_weight,
+)
 
 _KINDS = {
     "batch": BatchWhitening,
@@ -45,17 +52,19 @@ def convert(
     ``trainable``, and its momentum up to 0.9. Every other variable is copied, and the original is
     not changed.
 
-    With ``data`` and ``recovery="coloring"``, **the predictions stay the same**: each coloring
-    starts as ``diag(γ / √(σ² + ε)) G⁻¹``, so fine-tuning starts from the model's accuracy.
-    Otherwise the copy computes another function, and needs training.
+    With ``data``, **the predictions stay the same**, so fine-tuning starts from the model's
+    accuracy. The new layers then have ``recovery="group_coloring"``, or ``"coloring"`` if that is
+    given, which starts as ``diag(γ / √(σ² + ε)) G⁻¹``. Without ``data``, or with
+    ``recovery="scale_shift"``, ``center=False`` or ``scale=False``, the copy computes another
+    function, and needs training.
 
     Args:
         model: A built Sequential or Functional model, which may contain others.
         layers: Which ``BatchNormalization`` layers to replace: a list of names or paths
-            (``"backbone/norm"``), or a function from such a layer to whether it is chosen. None
-            means all but those that whitening would damage, which a warning names. These are the
-            frozen ones, unless the predictions are kept, and those that follow dropout with no
-            weights in between.
+            (``"backbone/norm"``), ``"ends"`` for the first and the last, or a function from such a
+            layer to whether it is chosen. None means all but those that whitening would damage,
+            which a warning names. These are the frozen ones, unless the predictions are kept, and
+            those that follow dropout with no weights in between.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new layers' moving statistics from. Without
@@ -94,14 +103,15 @@ def convert(
         >>> x = np.random.default_rng(0).normal(size=(100, 4)).astype("float32")
         >>> stack = [keras.Input((4,)), keras.layers.Dense(8), keras.layers.BatchNormalization()]
         >>> model = keras.Sequential(stack)
-        >>> new = convert(model, data=x, method="zca", recovery="coloring", verbose=False)
+        >>> new = convert(model, data=x, method="zca", verbose=False)
         >>> type(new.layers[-1]).__name__
         'BatchWhitening'
         >>> np.allclose(new.predict(x, verbose=0), model.predict(x, verbose=0), atol=1e-4)
         True
     """
     adapter = KerasAdapter(model)
-    keeps_predictions = converting.keeps_predictions(to, data, layer_arguments)
+    layer_arguments = converting.with_recovery(to, data, layer_arguments)
+    keeps_predictions = data is not None and converting.colors(layer_arguments)
     chosen = choosing.choose(adapter, layers, keeps_predictions=keeps_predictions)
     graph.require_reachable(
         model,
@@ -172,7 +182,9 @@ def _successor(kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predicti
     carried["momentum"] = min(old.momentum, 1 - converting.MIN_UPDATE)
     if not _has_statistics(kind):
         del carried["momentum"], carried["synchronized"]
-    if arguments.get("recovery") == "coloring":
+    if kind is BatchWhitening:
+        carried["replaced_norm"] = restoring.settings_to_restore(old)
+    if converting.colors(arguments):
         carried["gamma_constraint"] = None  # It was meant for scales, not for a matrix.
     if keeps_predictions:
         carried.update(center=True, scale=True)
@@ -188,7 +200,7 @@ def _take_over(old: Any, new: Any) -> None:
         before, weight = getattr(old, name), getattr(new, name)
         if weight is not None and before is not None:
             values = KerasNorm(old).read(before)
-            weight.assign(np.diag(values) if len(weight.shape) == 2 else values)
+            weight.assign(scaling_weight(namespace_of(values), values, tuple(weight.shape)))
             if new.trainable and old.trainable:
                 weight.trainable = before.trainable
     if _has_statistics(type(new)):

@@ -8,13 +8,40 @@ from keras import layers
 from bwkeras._inspect.layers import to_numpy
 from bwkeras._surgery.affine import LayerMap
 from bwkeras._surgery.configs import blank_copy
+from bwkeras._surgery.graph import LayerCall
 from bwkeras._surgery.pointwise import ambiguous_axis
+from bwkeras.layers import Uout
 
 _PLAIN = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _LINEAR = (*_PLAIN, *_TRANSPOSED, *_SEPARABLE, *_DEPTHWISE)
+_NOISE = (
+    *(layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, Uout),
+    *(layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D),
+    layers.GaussianNoise,
+)
+
+
+def maker(call: LayerCall, *, noisy: bool) -> tuple[LayerCall | None, list[LayerCall]]:
+    """The call whose output reaches this one, and only this one, unchanged at inference.
+
+    With it come the idle calls between the two. If ``noisy``, dropout may run at inference too.
+    """
+    source, between = call.source, []
+    while source and _is_idle(source.layer, call.layer, noisy):
+        between.append(source)
+        source = source.source
+    return source, between
+
+
+def _is_idle(layer: Any, reader: Any, noisy: bool) -> bool:
+    if type(layer) is layers.Activation:
+        idle = layer.activation is keras.activations.linear
+    else:
+        idle = type(layer) is layers.Identity or (type(layer) in _NOISE and not noisy)
+    return bool(idle and layer.compute_dtype == reader.compute_dtype)
 
 
 def can_fold(layer: Any, after: LayerMap) -> bool:
@@ -38,8 +65,11 @@ def can_fold(layer: Any, after: LayerMap) -> bool:
     return after.affine.folds_into(groups)
 
 
-def folded(layer: Any, after: LayerMap, name: str) -> keras.Layer:
-    """The layer that `can_fold` promises, built and with its weights."""
+def folded(layer: Any, after: LayerMap, name: str, *, use_bias: bool = True) -> keras.Layer:
+    """The layer that `can_fold` promises, built and with its weights.
+
+    It can do without a bias only if the layer has none, and the map no shift.
+    """
     affine = after.affine
     if isinstance(layer, _SEPARABLE):
         kernels = [to_numpy(layer.depthwise_kernel), affine.fold(to_numpy(layer.pointwise_kernel))]
@@ -55,7 +85,7 @@ def folded(layer: Any, after: LayerMap, name: str) -> keras.Layer:
     changes: dict[str, Any] = {"lora_rank": None} if getattr(layer, "lora_enabled", False) else {}
     if isinstance(layer, layers.Dense):
         changes["units"] = after.result.features
-    new = blank_copy(layer, name=name, use_bias=True, **changes)
+    new = blank_copy(layer, name=name, use_bias=use_bias, **changes)
     new.build_from_config(layer.get_build_config())
-    new.set_weights([*kernels, bias])
+    new.set_weights([*kernels, bias] if use_bias else kernels)
     return new

@@ -14,19 +14,17 @@ from bwkeras._inspect.norms import KerasNorm
 from bwkeras._surgery import folding, graph, probing
 from bwkeras._surgery.affine import map_of
 from bwkeras._surgery.pointwise import pointwise
+from bwkeras._surgery.restoring import BatchNormPlanner
 from bwkeras.layers import BatchWhitening, Uout, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
-from bwref.internal import checking, listing, warn_of_growth
+from bwref.internal import check_choice, checking, listing, warn_of_growth
 
 _OURS = (BatchWhitening, Uout, Whitening)
-_NOISE = (
-    *(layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, Uout),
-    *(layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D),
-    layers.GaussianNoise,
-)
 
 
-def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras.Model:
+def freeze(
+    model: keras.Model, *, to: str | None = None, data: Any = None, check: bool = True
+) -> keras.Model:
     """A copy of a model for inference, made of stock Keras layers, that loads without bwkeras.
 
     At inference a whitening layer is the affine map ``y = W G (x − mean) + β``. That is folded
@@ -35,6 +33,7 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
 
     Args:
         model: A built Sequential or Functional model, which may contain others. It is not changed.
+        to: ``"batch_norm"`` gives the architecture that the model had before `convert`.
         data: Inputs, as for `recalibrate`, of which a few are used for the check. By default they
             are made up.
         check: Whether to run both models, and refuse a copy that differs.
@@ -62,6 +61,14 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
         subtracts a large mean. There is a warning if the result has over 10% more parameters than
         the model would have with batch normalization.
 
+    Back to batch norm:
+        With ``to="batch_norm"``, the layer before takes on the mixing of the features, and each
+        `BatchWhitening` becomes a ``BatchNormalization`` that does the rest. It has the settings of
+        the one that `convert` replaced, so the original model loads the weights and predicts the
+        same. A layer that was built by hand hands on its own settings. A layer that cannot be
+        folded is refused by name. All other layers stay as they are, including `Uout` and
+        `Whitening`. The new moving variances are estimates, which matters only in further training.
+
     Limits:
         What is copied, the check and masks are as for `convert`. A `BatchWhitening` or `Uout` that
         the model calls with ``training=True`` is refused. One that only inherits that flag from an
@@ -77,14 +84,18 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
         >>> stack = [keras.Input((8, 8, 3)), layers.Conv2D(16, 3), BatchWhitening(), layers.ReLU()]
         >>> [type(layer).__name__ for layer in freeze(keras.Sequential(stack)).layers]
         ['Conv2D', 'ReLU']
+        >>> restored = freeze(keras.Sequential(stack), to="batch_norm")
+        >>> [type(layer).__name__ for layer in restored.layers]
+        ['Conv2D', 'BatchNormalization', 'ReLU']
     """
     require_built(model)
+    restores = to is not None and bool(check_choice("to", to, ["batch_norm"]))
     if own := find(model, PerExampleWhitening):
         raise ValueError(
             f"{listing(own)} whiten each example by a matrix of its own, which no stock layer "
             "repeats. Use `model.export`, which needs no `freeze`."
         )
-    ours = find(model, _OURS)
+    ours = find(model, BatchWhitening if restores else _OURS)
     graph.require_reachable(
         model,
         list(ours.values()),
@@ -93,12 +104,15 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
     batch = None
     if data is not None:
         batch, _ = model_data.peek(model_data.batches(model, data, finite=False))
-    planner = _StockPlanner(model, ours)
-    new, originals = graph.rebuild(model, planner.plan, keep_class=False)
+    _require_fixed_maps(model, ours)
+    planner = BatchNormPlanner(model, ours) if restores else _StockPlanner(model)
+    new, originals = graph.rebuild(model, planner.plan, keep_class=restores)
     graph.warn_if_masked(model, [x for x in ours.values() if isinstance(x, BatchWhitening)])
 
     if check and (reference := probing.reference(model, batch, ours.values())):
         copied = {twin: checking.Counterpart(old) for twin, old in originals.items()}
+        if isinstance(planner, BatchNormPlanner):
+            copied = {twin: old for twin, old in copied.items() if old.layer not in planner.between}
         reference.require_same(new, copied | planner.counterparts)
         training = [x for x in ours.values() if x in reference.training]
         if caught := [layer.name for layer in training if _minds_training(layer)]:
@@ -111,22 +125,27 @@ def freeze(model: keras.Model, *, data: Any = None, check: bool = True) -> keras
     return new
 
 
+def _require_fixed_maps(model: keras.Model, ours: Mapping[str, Any]) -> None:
+    training = graph.always_training(model)
+    for path, layer in ours.items():
+        if not any(type(layer).call is kind.call for kind in _OURS):
+            problem = f"is a {type(layer).__name__} with a `call` of its own"
+        elif layer in training and _minds_training(layer):
+            problem = "is called with `training=True`"
+        else:
+            continue
+        raise ValueError(
+            f"{path!r} {problem}, which no stock layer repeats. Use `model.export`, which "
+            "needs no `freeze`."
+        )
+
+
 class _StockPlanner:
     """Chooses the stock layers for each call of ours, and remembers what each stands for."""
 
-    def __init__(self, model: keras.Model, ours: Mapping[str, Any]) -> None:
-        self._training, self._masked = graph.always_training(model), graph.masked_layers(model)
-        for path, layer in ours.items():
-            if not any(type(layer).call is kind.call for kind in _OURS):
-                problem = f"is a {type(layer).__name__} with a `call` of its own"
-            elif layer in self._training and _minds_training(layer):
-                problem = "is called with `training=True`"
-            else:
-                continue
-            raise ValueError(
-                f"{path!r} {problem}, which no stock layer repeats. Use `model.export`, which "
-                "needs no `freeze`."
-            )
+    def __init__(self, model: keras.Model) -> None:
+        # Keras may hand one call's `training=True` on to later ones, so then any noise stays.
+        self._noisy, self._masked = bool(graph.always_training(model)), graph.masked_layers(model)
         self.counterparts: dict[Any, checking.Counterpart] = {}
         # Cached, so that what is shared in the model stays shared.
         self._map_of = cache(map_of)
@@ -136,15 +155,17 @@ class _StockPlanner:
         changes: dict[graph.LayerCall, list[Any]] = {}
         folds: dict[graph.LayerCall, graph.LayerCall] = {}
         for call in (call for call in calls if isinstance(call.layer, _OURS)):
-            source = None if isinstance(call.layer, Uout) else self._maker(call)
+            source, between = folding.maker(call, noisy=self._noisy)
             # Of the stock layers, only a norm takes a `mask` and passes it on.
             given_mask = bool(call.node) and call.node.keywords.get("mask") is not None
             if (
                 source
-                and not given_mask
+                and not (given_mask or isinstance(call.layer, Uout))
                 and folding.can_fold(source.layer, self._map_of(call.layer))
             ):
-                folds[source], changes[call] = call, []
+                folds[source] = call
+                # What lay between did nothing, and would now stand on the wrong side of the map.
+                changes |= {each: [] for each in (*between, call)}
             else:
                 changes[call] = self._alone(call.layer, given_mask)
 
@@ -157,10 +178,6 @@ class _StockPlanner:
                 # An output is known by its layer's name, in losses and in exported files.
                 names[pair] = _claim((call if call.is_output else source).layer.name, taken)
             changes[source] = [self._folded(*pair, names[pair])]
-            # What lay between did nothing, and would now stand on the wrong side of the map.
-            between = call.source
-            while between and between is not source:
-                changes[between], between = [], between.source
         return changes
 
     def _fold(self, source: Any, layer: Any, name: str) -> keras.Layer:
@@ -178,22 +195,6 @@ class _StockPlanner:
             )
         self.counterparts[chain[-1]] = checking.Counterpart(layer, 0.0)
         return chain
-
-    def _maker(self, call: graph.LayerCall) -> graph.LayerCall | None:
-        """The call whose output reaches this one, and only this one, unchanged at inference."""
-        source = call.source
-        while source and self._is_idle(source.layer, call.layer):
-            source = source.source
-        return source
-
-    def _is_idle(self, layer: Any, reader: Any) -> bool:
-        """Whether ``layer`` hands its input on to ``reader`` unchanged, at inference."""
-        if type(layer) is layers.Activation:
-            idle = layer.activation is keras.activations.linear
-        else:
-            # Keras may hand one call's `training=True` on to later ones, so then any noise stays.
-            idle = type(layer) is layers.Identity or (type(layer) in _NOISE and not self._training)
-        return bool(idle and layer.compute_dtype == reader.compute_dtype)
 
 
 def _minds_training(layer: Any) -> bool:

@@ -156,7 +156,7 @@ def rebuild(
         for old, twin in copies.items()
         if isinstance(old, keras.Layer) and not _is_graph(old)
     }
-    _require_untied(leaves)
+    require_untied(leaves)
     for old, twin in leaves.items():
         copying.require_unshared(model, old.name, twin)
         if twin is not old:
@@ -198,7 +198,7 @@ def _has_mask(node: keras_private.Node) -> bool:
     return any(mask is not None for mask in masks)
 
 
-def _require_untied(layers: Collection[keras.Layer]) -> None:
+def require_untied(layers: Collection[keras.Layer]) -> None:
     owners: dict[int, keras.Layer] = {}
     for layer in layers:
         for weight in layer.weights:

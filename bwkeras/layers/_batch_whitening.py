@@ -16,24 +16,27 @@ from bwkeras.layers._method import LayerWithMethod
 from bwkeras.layers._stamps import Stamp
 from bwref import RunningState
 from bwref.internal import (
+    RECOVERIES,
     Groups,
     RememberedWhitening,
     Replicas,
     Settings,
     check_axis,
     check_choice,
-    check_coloring,
     checked_once,
     estimated_whitening,
     few_samples_message,
     refuse,
+    scaling_weight,
     static_samples,
     step,
     too_few_samples,
+    weight_shape,
 )
 
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _STAMP = Stamp("estimate", ("covariance", "whitening"))
+_MATRIX_INITIALIZERS = (initializers.Identity, initializers.Orthogonal)
 
 
 @keras.saving.register_keras_serializable(package="bwkeras")
@@ -61,17 +64,19 @@ class BatchWhitening(LayerWithMethod):
         estimate: What the moving average is taken over: ``"covariance"`` or ``"whitening"``, as
             for `bwref.RunningEstimator`. Weights saved with the other estimate are refused, except
             those in format 1, which do not record it.
-        recovery: ``"scale_shift"`` makes ``gamma`` one scale per feature. ``"coloring"`` makes
-            it one d × d matrix across all groups.
+        recovery: ``"scale_shift"`` makes ``gamma`` one scale per feature. ``"group_coloring"``
+            makes it a matrix for each group, and ``"coloring"`` one matrix across all groups.
         synchronized: Whether to whiten by the statistics of all replicas' batches together.
         beta_initializer: As in ``BatchNormalization``, and so are the regularizers and
             constraints.
         gamma_initializer: As in ``BatchNormalization``. For coloring it gives the diagonal,
-            except that ``Identity`` and ``Orthogonal`` give the whole matrix.
+            except that ``Identity`` and ``Orthogonal`` give whole matrices.
         moving_mean_initializer: As in ``BatchNormalization``.
         moving_variance_initializer: The diagonal that Σ starts with.
         **kwargs: The arguments of every layer, such as ``name`` and ``dtype``. So that the config
             of a ``BatchNormalization`` loads, ``renorm=False`` and its settings are accepted too.
+            Under ``replaced_norm``, `bwkeras.convert` notes the old layer's settings for
+            `bwkeras.freeze`.
 
     Call arguments:
         inputs: A tensor of rank 2 or more. The output has the same shape.
@@ -80,11 +85,11 @@ class BatchWhitening(LayerWithMethod):
             or the first axes of that. Masked positions come out as ``beta``.
 
     Weights:
-        For d features in n groups of g, ``beta`` and ``moving_mean`` have shape (d,), and so has
-        ``gamma`` unless it is a coloring. ``moving_covariance`` or ``moving_whitening`` has shape
-        (n, g, g), and starts as identities. A smaller last group is padded as the identity, and
-        ``method="bn"`` has groups of one. The moving covariance includes the ridge, so inference
-        adds no second one.
+        For d features in n groups of g, ``beta`` and ``moving_mean`` have shape (d,). ``gamma`` has
+        shape (d,), (n, g, g) or (d, d), by the recovery. ``moving_covariance`` or
+        ``moving_whitening`` has shape (n, g, g), and starts as identities. A smaller last group is
+        padded, which has no effect, and ``method="bn"`` has groups of one. The moving covariance
+        includes the ridge, so inference adds no second one.
 
         Saved weights record their method, and a layer with another method refuses them. But with
         ``method=None``, it takes on ``"itn"`` from weights of that method or of version 0.1.
@@ -136,7 +141,9 @@ class BatchWhitening(LayerWithMethod):
             raise refuse("renorm", True, "False, since whitening has no batch renormalization")
         for unused in ("renorm_clipping", "renorm_momentum"):
             kwargs.pop(unused, None)
+        replaced_norm = kwargs.pop("replaced_norm", None)
         super().__init__(method, **kwargs)
+        self.replaced_norm = replaced_norm
         settings = Settings(
             method=self.method,
             axis=axis,
@@ -154,7 +161,7 @@ class BatchWhitening(LayerWithMethod):
         self.momentum = settings.momentum
         self.center = bool(center)
         self.scale = bool(scale)
-        self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
+        self.recovery = check_choice("recovery", recovery, RECOVERIES)
         self.synchronized = bool(synchronized)
         self.beta_initializer = initializers.get(beta_initializer)
         self.gamma_initializer = initializers.get(gamma_initializer)
@@ -176,24 +183,18 @@ class BatchWhitening(LayerWithMethod):
         return checked_once(**{name: getattr(self, name) for name in _SETTINGS})
 
     @property
-    def _colors(self) -> bool:
-        return self.scale and self.recovery == "coloring"
-
-    @property
     def _moving_matrix(self) -> Any:
         return getattr(self, f"moving_{self.estimate}")
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         groups = self._settings.groups(input_shape)
         features = groups.features
-        if self._colors:
-            check_coloring(features)
-
         if self.scale:
+            colors = self.recovery != "scale_shift"
             self.gamma = self.add_weight(
                 name="gamma",
-                shape=(features, features) if self._colors else (features,),
-                initializer=self._initial_coloring if self._colors else self.gamma_initializer,
+                shape=weight_shape(self.recovery, groups),
+                initializer=self._initial_coloring(groups) if colors else self.gamma_initializer,
                 regularizer=self.gamma_regularizer,
                 constraint=self.gamma_constraint,
                 autocast=False,
@@ -236,10 +237,21 @@ class BatchWhitening(LayerWithMethod):
 
         return initializer
 
-    def _initial_coloring(self, shape: tuple[int, int], dtype: str) -> Any:
-        if isinstance(self.gamma_initializer, initializers.Identity | initializers.Orthogonal):
-            return self.gamma_initializer(shape, dtype=dtype)
-        return keras.ops.diag(self.gamma_initializer(shape[:1], dtype=dtype))
+    def _initial_coloring(self, groups: Groups) -> Callable[..., Any]:
+        def initializer(shape: tuple[int, ...], dtype: str) -> Any:
+            def draw(*lengths: int) -> Any:
+                return backend.tensor(self.gamma_initializer(lengths, dtype=dtype), dtype)
+
+            if not isinstance(self.gamma_initializer, _MATRIX_INITIALIZERS):
+                scales = draw(groups.features)
+                return scaling_weight(backend.namespace(scales), scales, shape)
+            if len(shape) == 2:
+                return draw(*shape)
+            shapes = [part.shape for part in groups.unpad(np.empty(shape))]
+            parts = [keras.ops.broadcast_to(draw(*each[1:]), each) for each in shapes]
+            return groups.pad(backend.namespace(parts[0]), parts)
+
+        return initializer
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         check_axis(self.axis, input_shape)
@@ -318,4 +330,6 @@ class BatchWhitening(LayerWithMethod):
         config |= _recovery.config_of(self)
         for name in ("moving_mean_initializer", "moving_variance_initializer"):
             config[name] = initializers.serialize(getattr(self, name))
+        if self.replaced_norm:
+            config["replaced_norm"] = dict(self.replaced_norm)
         return config

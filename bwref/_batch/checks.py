@@ -12,8 +12,9 @@ def check_variables(
 ) -> None:
     """Refuse what has been swapped for another shape, as by pruning."""
     vector = (groups.features,)
+    rank = 1 if weight is None else len(weight.shape)
     needed = {
-        "weight": (weight, vector * (2 if weight is not None and len(weight.shape) == 2 else 1)),
+        "weight": (weight, {2: vector * 2, 3: groups.shape}.get(rank, vector)),
         "bias": (bias, vector),
     }
     if state:

@@ -39,7 +39,7 @@ def kernels(x: Any = None, *, axis: int = -1, group_size: int | None = 64) -> Ke
     Args:
         x: An array of any library, whose values are not read. By default, float32 images in NumPy.
         axis: The feature axis.
-        group_size: As for `whiten`. For a layer with a coloring, pass None.
+        group_size: As for `whiten`. For a layer with ``recovery="coloring"``, pass None.
 
     Example:
         >>> kernels(np.zeros((100, 4), "float64")).reason

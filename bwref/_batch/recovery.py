@@ -1,6 +1,7 @@
-"""The two recoveries W: as steps of their own, and combined with G so that they cost no pass.
+"""The recoveries W: as steps of their own, and combined with G so that they cost no pass.
 
-A ``weight`` is None, a scale of shape (d,), or a coloring matrix of shape (d, d).
+A ``weight`` is None, a scale of shape (d,), a coloring matrix of shape (d, d), or a coloring for
+each group, of shape (groups, g, g). In that stack, the padding of a smaller last group is ignored.
 """
 
 from typing import Any
@@ -10,6 +11,8 @@ from bwref._arrays.groups import Groups
 from bwref._arrays.inputs import read
 from bwref._arrays.namespaces import Array, FullNamespace, Namespace
 from bwref._passes import select
+
+RECOVERIES = ("scale_shift", "group_coloring", "coloring")
 
 
 def scale_shift(x: Any, gamma: Any, beta: Any = None, *, axis: int = -1) -> Any:
@@ -48,14 +51,28 @@ def _recover(x: Any, name: str, weight: Any, rank: int, beta: Any, axis: int) ->
     return given.result(passes.apply(held, xp.reshape(weight, blocks.shape), bias))
 
 
-def check_coloring(features: int) -> None:
+def weight_shape(recovery: str, groups: Groups) -> tuple[int, ...]:
+    """The shape of W for one of `RECOVERIES`. A coloring that is too large is refused."""
+    features = groups.features
+    if recovery == "scale_shift":
+        return (features,)
+    if recovery == "group_coloring":
+        return groups.shape
     if features**2 > MAX_ENTRIES:
         allowed = f"'scale_shift' for {features} features: a coloring matrix may have at most"
         raise refuse("recovery", "coloring", f"{allowed} {MAX_ENTRIES:,} entries")
+    return (features, features)
+
+
+def scaling_weight(xp: Namespace, scales: Array, shape: tuple[int, ...]) -> Array:
+    """The W of this shape that multiplies each feature by its scale."""
+    if len(shape) == 3:
+        scales = Groups(int(scales.shape[0]), shape[-1]).stack(xp, scales)
+    return scales if len(shape) == 1 else xp.diagonal_matrix(scales)
 
 
 def blocks_of(groups: Groups, weight: Array | None) -> Groups:
-    """The diagonal blocks of ``W G``: a coloring joins all groups into one."""
+    """The diagonal blocks of ``W G``: a full coloring joins all groups into one."""
     return groups.whole if weight is not None and len(weight.shape) == 2 else groups
 
 
@@ -65,6 +82,8 @@ def combine(xp: Namespace, groups: Groups, whitening: Array, weight: Array | Non
         return whitening
     if len(weight.shape) == 1:
         return groups.stack(xp, weight)[..., None] * whitening
+    if len(weight.shape) == 3:
+        return xp.multi_dot(_without_padding(xp, groups, weight), whitening)
     colored = xp.multi_dot(_columns_by_group(xp, groups, weight), whitening)
     return _join_columns(xp, groups, colored)[None, ...]
 
@@ -78,6 +97,10 @@ def combine_backward(
     if len(weight.shape) == 1:
         d_weight = groups.unstack(xp, xp.sum(d_combined * whitening, axis=-1))
         return groups.stack(xp, weight)[..., None] * d_combined, d_weight
+    if len(weight.shape) == 3:
+        transposed = xp.matrix_transpose(_without_padding(xp, groups, weight))
+        d_weight = xp.multi_dot(d_combined, xp.matrix_transpose(whitening))
+        return xp.multi_dot(transposed, d_combined), _without_padding(xp, groups, d_weight)
     d_colored = _columns_by_group(xp, groups, d_combined[0, ...])
     d_columns = xp.multi_dot(d_colored, xp.matrix_transpose(whitening))
     columns = _columns_by_group(xp, groups, weight)
@@ -88,10 +111,14 @@ def combine_backward(
 def matching_recovery(
     xp: FullNamespace, mean: Array, whitening: Array, gain: Array, offset: Array
 ) -> tuple[Array, Array]:
-    """The coloring W and shift b with ``W G (x − mean) + b = gain ∘ x + offset`` for every x."""
+    """Each group's coloring W, and the shift b, with ``W G (x − mean) + b = gain ∘ x + offset``."""
     groups = Groups.of(mean, whitening)
     blocks = groups.stack(xp, gain)[..., None] * xp.linalg.inv(whitening)
-    return groups.to_block_diagonal(xp, blocks, groups.whole)[0, ...], gain * mean + offset
+    return blocks, gain * mean + offset
+
+
+def _without_padding(xp: Namespace, groups: Groups, matrices: Array) -> Array:
+    return matrices * groups.real(xp, matrices) if groups.features % groups.size else matrices
 
 
 def _columns_by_group(xp: Namespace, groups: Groups, matrix: Array) -> Array:

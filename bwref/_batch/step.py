@@ -5,7 +5,8 @@ Each looks up the `Plan` for its arguments, and runs it.
 All arrays are of one library and floating-point dtype, apart from the boolean mask. But where
 that is float32, ``x`` may have one of the namespace's ``half_types``, and the output then has too.
 
-- ``weight`` is None, a scale (d,) or a coloring (d, d), and ``bias`` None or a shift (d,).
+- ``weight`` is None, a scale (d,), a coloring (d, d) or each group's coloring (groups, g, g).
+- ``bias`` is None or a shift (d,).
 - ``mask`` marks the samples to keep. It has the shape of ``x`` without the feature axis, or the
   first axes of that. The other samples come out as the shift.
 - ``replicas`` are those that run this step together, or None if one program sees the whole batch.

@@ -6,11 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
+from bwref._batch.recovery import blocks_of, combine
+from bwref._matrices.moments import Moments
 from bwref._tools.views import NormView, Values
 
 _ENTRIES_AT_ONCE = 2**22
 _MAX_GROWTH = 1.1
+_LEAST_VARIANCE = 1e-6
+"""As a share of the variance with its ridge. A batch norm whose ε is 0 cannot divide by less."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +35,15 @@ class Affine:
     @staticmethod
     def of(norm: NormView) -> "Affine":
         groups, whitening, (weight, bias) = norm.groups, norm.whitening(), norm.recovery()
-        is_coloring = weight.ndim == 2
+        xp, blocks = namespace_of(whitening), blocks_of(groups, weight)
+        combined = combine(xp, groups, whitening, weight)
 
         def multiply(rows: Values) -> Values:
-            whitened = np.asarray(groups.apply(namespace_of(rows), whitening, rows))
-            return np.asarray(whitened @ weight.T if is_coloring else whitened * weight)
+            return np.asarray(blocks.apply(xp, combined, rows))
 
-        # A coloring from `convert` stays within the groups until it is trained.
+        # A full coloring from `convert` stays within the groups until it is trained.
         group = np.arange(groups.features) // groups.size
-        joins_groups = is_coloring and weight[group[:, None] != group].any()
+        joins_groups = weight.ndim == 2 and weight[group[:, None] != group].any()
         return Affine(multiply, norm.mean(), bias, groups.features if joins_groups else groups.size)
 
     @property
@@ -77,6 +82,54 @@ class Affine:
     def _selectors(self, rows: Values, width: int) -> Values:
         """Inputs that each pick out one of these rows from every block at once."""
         return np.asarray(np.arange(self.features) % width == rows[:, None], np.float64)
+
+
+def split_into(standard: NormView, norm: NormView) -> Affine | None:
+    """Write a whitening ``norm`` as a linear map and then the batch norm ``standard``.
+
+    This sets the batch norm's variables, and returns the map for the layer before it to take on,
+    or None if the batch norm needs none. The map has no shift, so that layer needs no bias.
+    """
+    affine, (scale, shift) = Affine.of(norm), standard.variables[:2]
+    gains, variances = _gains_and_variances(affine, norm)
+    deviations = np.sqrt(variances + standard.settings.epsilon)
+    if scale is None:
+        gains = 1 / deviations
+
+    def multiply(rows: Values) -> Values:
+        return affine.multiply(rows) / gains
+
+    is_identity = affine.block == 1 and np.allclose(affine.blocks(1) / gains, 1, 0, 1e-12)
+    mean = multiply(affine.center[None])[0]
+    if shift is None:
+        mean -= affine.shift / gains
+    standard.store(Moments(np.ones(()), mean, variances[:, None, None]))
+    for variable, values in ((scale, gains * deviations), (shift, affine.shift)):
+        if variable is not None:
+            standard.write(variable, values)
+    return None if is_identity else Affine(multiply, 0 * mean, 0 * mean, affine.block)
+
+
+def _gains_and_variances(affine: Affine, norm: NormView) -> tuple[Values, Values]:
+    """What the batch norm multiplies each feature by, and the variances of its input.
+
+    Any gains give the same predictions. With these, the layer before keeps the variance of each
+    output, and a map that only scales leaves it as it is. So the result can be trained further.
+    """
+    xp, groups = namespace_of(affine.center), norm.groups
+    blocks = Groups(affine.features, affine.block)
+    matrices = np.swapaxes(blocks.stack(xp, affine.blocks(affine.block)), 0, 1)
+    covariance = np.asarray(groups.to_block_diagonal(xp, norm.covariance(), blocks))
+
+    def diagonal(stack: Values) -> Values:
+        return np.asarray(blocks.unstack(xp, np.diagonal(stack, axis1=1, axis2=2)))
+
+    transposed = matrices.swapaxes(1, 2)
+    before, after = diagonal(covariance), diagonal(transposed @ covariance @ matrices)
+    gains = np.copysign(np.sqrt(np.abs(after / before)), diagonal(matrices))
+    gains[gains == 0] = 1  # The output is constant.
+    ridge = norm.settings.epsilon * diagonal(transposed @ matrices)
+    return gains, np.maximum((after - ridge) / gains**2, _LEAST_VARIANCE * before)
 
 
 def warn_of_growth(with_batch_norms: int, frozen: int) -> None:

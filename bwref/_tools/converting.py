@@ -19,15 +19,25 @@ MIN_UPDATE = 0.1
 It is our layers' default. A stale matrix harms inference more than a stale variance does.
 """
 
+_NEEDED_TO_KEEP = ("center", "scale", "affine", "bias", "track_running_stats")
+"""The arguments of Keras's and PyTorch's layers without which the predictions cannot stay."""
 
-def keeps_predictions(to: str, data: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether these arguments of `convert`, which are checked, ask for the same predictions."""
+
+def with_recovery(to: str, data: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The new layers' arguments, with the recovery that `convert` chooses if none is given."""
     check_choice("to", to, ("batch", "instance", "group", "switchable"))
     if to != "batch" and "recovery" in arguments:
         raise ValueError(
             f"{to.title()}Whitening has no `recovery`, and cannot keep the predictions"
         )
-    return data is not None and arguments.get("recovery") == "coloring"
+    can_keep = to == "batch" and all(arguments.get(name, True) for name in _NEEDED_TO_KEEP)
+    default = {"recovery": "group_coloring"} if can_keep and data is not None else {}
+    return {**default, **arguments}
+
+
+def colors(arguments: Mapping[str, Any]) -> bool:
+    """Whether layers with these arguments learn matrices, which can undo their whitening."""
+    return arguments.get("recovery") in ("group_coloring", "coloring")
 
 
 def start_uncorrelated(old: NormView, new: NormView) -> None:
@@ -66,6 +76,9 @@ def _color_as(old: NormView, new: NormView) -> None:
     (gamma, beta), mean = old.recovery(), new.mean()
     scale = gamma * old.whitening().ravel()
     offset = beta - scale * old.mean()
-    coloring, shift = matching_recovery(namespace_of(mean), mean, new.whitening(), scale, offset)
+    xp = namespace_of(mean)
+    coloring, shift = matching_recovery(xp, mean, new.whitening(), scale, offset)
+    if len(new.variables.weight.shape) == 2:
+        coloring = new.groups.to_block_diagonal(xp, coloring, new.groups.whole)[0, ...]
     new.write(new.variables.weight, np.asarray(coloring))
     new.write(new.variables.bias, np.asarray(shift))

@@ -84,6 +84,13 @@ class NormView(ABC):
             return None
         return np.diagonal(self.spread(), axis1=1, axis2=2).ravel()[: self.groups.features]
 
+    def covariance(self) -> Values:
+        """Each group's Σ with its ridge. If only G is averaged, the Σ that G whitens exactly."""
+        if self.settings.estimate == "covariance":
+            return self.spread()
+        inverse = np.linalg.inv(self.spread())
+        return np.asarray(inverse @ inverse.swapaxes(1, 2))
+
     def whitening(self) -> Values:
         """Each group's G at inference, with the roundings that the layer itself makes."""
         if self.kind == "standard":

@@ -87,7 +87,7 @@ class WhiteningModule(torch_private.Module):
     def reset_parameters(self) -> None:
         """Make the scale, or the coloring, and the shift the identity."""
         nn.init.zeros_(self.get_buffer(_record.name(self._method)))
-        if self.weight is not None and self.weight.ndim == 2:
+        if self.weight is not None and self.weight.ndim > 1:
             fill_with_identity(self.weight)
         elif self.weight is not None:
             nn.init.ones_(self.weight)
@@ -112,7 +112,8 @@ def fill_with_identity(matrices: Tensor, diagonal: float = 1) -> None:
         from torch.distributed.tensor import distribute_tensor
 
         layout = (matrices.device_mesh, matrices.placements)
-        identity = distribute_tensor(identity, *layout, src_data_rank=None)
+        whole = identity.expand(matrices.shape).contiguous()
+        identity = distribute_tensor(whole, *layout, src_data_rank=None)
     # Hugging Face resets every module after loading, and makes `nn.init` spare what it has loaded.
     nn.init.constant_(matrices, torch.nan)
     matrices.copy_(torch.where(matrices.isnan(), identity, matrices))

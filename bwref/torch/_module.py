@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 from bwref._arrays.checks import check_choice, check_count
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import torch_replicas
-from bwref._batch.recovery import check_coloring
+from bwref._batch.recovery import RECOVERIES, weight_shape
 from bwref._batch.remembered import RememberedWhitening
 from bwref._batch.running import RunningState, estimated_whitening
 from bwref.torch import _calls, _onnx
@@ -47,8 +47,9 @@ class BatchWhitening(RunningNorm):
         iterations: ItN's number of Newton steps.
         estimate: What is averaged: ``"covariance"`` or ``"whitening"``. It names the buffer,
             ``running_covariance`` or ``running_whitening``.
-        recovery: ``"scale_shift"`` makes ``weight`` one scale per feature. ``"coloring"`` makes it
-            one d × d matrix across all groups.
+        recovery: ``"scale_shift"`` makes ``weight`` one scale per feature. ``"group_coloring"``
+            makes it a matrix for each group, of shape (groups, g, g), and ``"coloring"`` one d × d
+            matrix across all groups.
         synchronized: Whether to train by the statistics of all processes' batches together.
         process_group: Those processes; by default all.
         bias: Whether ``affine`` includes the bias.
@@ -105,20 +106,21 @@ class BatchWhitening(RunningNorm):
         self.affine, self.track_running_stats = bool(affine), bool(track_running_stats)
         self.axis, self.estimate = settings.axis, settings.estimate
         self.group_size, self.iterations = settings.group_size, settings.iterations
-        self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
+        self.recovery = check_choice("recovery", recovery, RECOVERIES)
         self.synchronized, self.process_group = settings.synchronized, process_group
         self._warned = False
         # The ranks of the inputs so far. `freeze` needs no data to choose a layer by them.
         self._ranks: frozenset[int] = frozenset()
 
-        dtype, colors = dtype or torch.get_default_dtype(), affine and recovery == "coloring"
-        if colors:
-            check_coloring(features)
-        shapes = {"weight": (features,) * (1 + colors), "bias": (features,) if bias else None}
+        dtype, groups = dtype or torch.get_default_dtype(), settings.groups_of(features)
+        shapes = {
+            "weight": weight_shape(recovery, groups) if affine else None,
+            "bias": (features,) if affine and bias else None,
+        }
         for name, shape in shapes.items():
-            values = torch.empty(shape, device=device, dtype=dtype) if affine and shape else None
+            values = torch.empty(shape, device=device, dtype=dtype) if shape else None
             self.register_parameter(name, None if values is None else nn.Parameter(values))
-        self._add_statistics(settings.groups_of(features).shape, device, wide(dtype))
+        self._add_statistics(groups.shape, device, wide(dtype))
         self._add_method_buffer(device)
         self.reset_parameters()
 

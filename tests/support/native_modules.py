@@ -68,11 +68,13 @@ class Contract:
             ("pca", "coloring", (4, 5, 3, 10), -1),
             ("bn", "coloring", (3, 10, 2, 3, 4), 1),
             ("itn", "coloring", (3, 2, 10, 7), -2),
+            (DEFAULT, "group_coloring", (9, 10, 5), 1),
         ],
     )
     def test_values_and_gradients(self, rng, method, recovery, shape, axis):
         x, dy = oracle.correlated(rng, shape, axis).astype("float32"), rng.normal(size=shape)
-        gamma, beta = rng.normal(size=(10,) * (1 + (recovery == "coloring"))), rng.normal(size=10)
+        size = {"scale_shift": 10, "group_coloring": (3, 4, 4), "coloring": (10, 10)}[recovery]
+        gamma, beta = rng.normal(size=size), rng.normal(size=10)
         module = self.make(10, method=method, recovery=recovery, axis=axis, group_size=4)
         self.set_recovery(module, gamma, beta)
         y, dx, d_weights = self.run(module, x, dy)

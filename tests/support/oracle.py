@@ -59,6 +59,8 @@ def whiten(x, method, *, axis=-1, group_size=None, epsilon=1e-3, iterations=5, g
     covariance = covariance_of(rows) + epsilon * np.eye(rows.shape[1])
     matrices = [whitening_matrix(b, method, iterations) for b in blocks(covariance, group_size)]
     y = (rows - rows.mean(0)) @ scipy.linalg.block_diag(*matrices).T
+    if np.ndim(gamma) == 3:  # a coloring for each group, the last of which may be padded
+        gamma = scipy.linalg.block_diag(*gamma)[: y.shape[1], : y.shape[1]]
     if gamma is not None:
         y = y * gamma if np.ndim(gamma) == 1 else y @ np.transpose(gamma)
     return np.moveaxis((y + beta).reshape(moved.shape), -1, axis)

@@ -11,12 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from bwref._arrays.checks import listing
+from bwref._arrays.namespaces import namespace_of
+from bwref._batch.recovery import scaling_weight
 from bwref._tools import choosing, converting
 from bwref._tools.affine import Affine
 from bwref._tools.checking import Counterpart
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref.torch._module import BatchWhitening
-from bwref.torch._surgery import norms, tree
+from bwref.torch._surgery import norms, restoring, tree
 from bwref.torch._surgery.adapter import TorchAdapter, TorchReference
 from bwref.torch._surgery.data import batches
 from bwref.torch._surgery.norms import TorchNorm
@@ -46,16 +48,18 @@ def convert(
     group, and its flags ``training`` and ``requires_grad``. A momentum below 0.1, or None, becomes
     0.1, since slower averages lag behind the weights. The original is not changed.
 
-    With ``data`` and ``recovery="coloring"``, **the predictions stay the same**: each coloring
-    starts as ``diag(weight / √(variance + eps)) G⁻¹``, so fine-tuning starts from the module's
-    accuracy. Otherwise the copy computes another function, and needs training.
+    With ``data``, **the predictions stay the same**, so fine-tuning starts from the module's
+    accuracy. The new modules then have ``recovery="group_coloring"``, or ``"coloring"`` if that is
+    given, which starts as ``diag(weight / √(variance + eps)) G⁻¹``. Without ``data``, or with
+    ``recovery="scale_shift"``, ``affine=False``, ``bias=False`` or ``track_running_stats=False``,
+    the copy computes another function, and needs training.
 
     Args:
         module: Any module that ``copy.deepcopy`` can copy.
-        names: Which batch norms to replace: paths as ``named_modules`` gives them, or a function
-            from a batch norm to whether it is chosen. None means all but those that whitening
-            would harm, which a warning lists: norms that follow dropout with no weights in
-            between, and frozen norms unless the predictions stay the same.
+        names: Which batch norms to replace: paths as ``named_modules`` gives them, ``"ends"`` for
+            the first and the last, or a function from a batch norm to whether it is chosen. None
+            means all but those that whitening would harm, which a warning lists: norms that follow
+            dropout with no weights in between, and frozen norms unless the predictions stay.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new running statistics from. Without it
@@ -74,14 +78,15 @@ def convert(
         >>> import torch
         >>> from torch import nn
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).eval(), torch.randn(99, 4)
-        >>> new = convert(model, data=x, method="zca", recovery="coloring")
+        >>> new = convert(model, data=x, method="zca")
         >>> type(new[1]).__name__, torch.allclose(new(x), model(x), atol=1e-4)
         ('BatchWhitening', True)
     """
     adapter = TorchAdapter(module)
     if fixed := _FIXED & set(arguments):
         raise ValueError(f"Each new module has the {min(fixed)} of the old, so it cannot be given")
-    keeps_predictions = converting.keeps_predictions(to, data, arguments)
+    arguments = converting.with_recovery(to, data, arguments)
+    keeps_predictions = data is not None and converting.colors(arguments)
     chosen = choosing.choose(adapter, names, keeps_predictions=keeps_predictions)
     # No whitening equals a norm that goes by each batch's statistics even at inference.
     by_batch = [path for path, x in chosen.items() if keeps_predictions and x.running_mean is None]
@@ -93,6 +98,7 @@ def convert(
         given = as_it_is if path in by_batch else arguments
         successors[path] = _successor(_KINDS[to], old, given, keeps_predictions, like)
         _take_over(old, successors[path], memo)
+        restoring.remember(old, successors[path], memo)
         replacements[old] = _with_steps_after(old, successors[path], memo)
     new = tree.rebuilt(module, replacements, memo)
     if data is None:
@@ -154,11 +160,11 @@ def _successor(
 def _take_over(old: Any, new: Any, memo: dict[int, Any]) -> None:
     """Give ``new`` the parameters and the statistics of ``old``, where both have them."""
     for name in ("weight", "bias"):
-        parameter = getattr(old, name)
-        if parameter is None or getattr(new, name) is None:
+        parameter, own = getattr(old, name), getattr(new, name)
+        if parameter is None or own is None:
             continue
-        if getattr(new, "recovery", None) == "coloring":
-            values = parameter.detach().diag() if name == "weight" else parameter.detach().clone()
+        if new.weight.ndim > 1:  # Each coloring needs a shift of its own, so nothing stays tied.
+            values = scaling_weight(namespace_of(parameter), parameter.detach(), own.shape).clone()
             setattr(new, name, nn.Parameter(values, parameter.requires_grad))
         else:
             setattr(new, name, copy.deepcopy(parameter, memo))

@@ -4,18 +4,20 @@ from typing import Any
 
 from torch import nn
 
-from bwref._arrays.checks import listing
+from bwref._arrays.checks import check_choice, listing
 from bwref._tools.affine import Affine, warn_of_growth
 from bwref._tools.checking import EXAMPLES, Counterpart
 from bwref.torch._family import PerExampleWhitening
 from bwref.torch._module import BatchWhitening
-from bwref.torch._surgery import graph, norms, stock, tree
+from bwref.torch._surgery import graph, norms, restoring, stock, tree
 from bwref.torch._surgery.adapter import TorchReference
 from bwref.torch._surgery.data import batches
 from bwref.torch._surgery.pairing import Pairing
 
 
-def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
+def freeze(
+    module: nn.Module, *, to: str | None = None, data: Any = None, check: bool = True
+) -> Any:
     """A copy of a module in ``eval()``, with stock modules for each `BatchWhitening`.
 
     At inference, whitening is the affine map ``y = W G (x − mean) + bias``. That is merged into
@@ -25,6 +27,7 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
 
     Args:
         module: Any module that ``copy.deepcopy`` can copy. It is not changed.
+        to: ``"batch_norm"`` gives the architecture that the module had before `convert`.
         data: Inputs, as for `recalibrate`, of which one batch is run. It lets the check cover the
             whole module, and allows merging where ``torch.fx`` cannot follow all of ``forward``.
         check: Whether to run each replacement beside the original, and refuse one that differs.
@@ -38,6 +41,14 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
         so it becomes a ``torch.fx.GraphModule`` around a ``Linear``. One that is given a mask, or
         has no running statistics, is refused.
 
+    Back to batch norm:
+        With ``to="batch_norm"``, the layer before takes on the mixing of the features, and a batch
+        norm does the rest. That is the one that `convert` replaced, with its class and settings, so
+        the original class loads the ``state_dict`` strictly and predicts the same. A module that
+        was built by hand becomes a stock batch norm with the same arguments. A module that cannot
+        be merged is refused by name, and so is one with tied parameters. The new running variances
+        are estimates, which matters only in further training.
+
     Limits:
         ``forward`` is read with ``torch.fx``, and what is merged is confirmed by a run on ``data``
         or on a made-up input. A warning says if none fits. Where ``forward`` branches on the input,
@@ -47,15 +58,19 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
         A path that was not read, or a public method that ``forward`` does not call, might use a
         layer alone. So the layers that such a class holds, directly or in containers, are not
         merged. Those inside its other parts are, and it must not call them alone. A warning tells
-        of each case.
+        of each case. With ``to="batch_norm"`` the first case is an error, unless ``check=False``
+        says that those layers are never used alone.
 
     Example:
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 16, 3), BatchWhitening(16), nn.ReLU())
         >>> [type(each).__name__ for each in freeze(model)]
         ['Conv2d', 'Identity', 'ReLU']
+        >>> [type(each).__name__ for each in freeze(model, to="batch_norm")]
+        ['Conv2d', 'BatchNorm2d', 'ReLU']
     """
     tree.require_module(module)
+    restores = to is not None and bool(check_choice("to", to, ["batch_norm"]))
     if own := tree.find(module, PerExampleWhitening):
         raise ValueError(
             f"{listing(own)} whiten each example by a matrix of its own, which no stock module "
@@ -64,40 +79,48 @@ def freeze(module: nn.Module, *, data: Any = None, check: bool = True) -> Any:
     ours = tree.find(module, BatchWhitening)
     for path, norm in ours.items():
         _require_affine(path, norm)
-    pairing = Pairing(module, None if data is None else next(batches(module, data, EXAMPLES)))
+    example = None if data is None else next(batches(module, data, EXAMPLES))
+    pairing = Pairing(module, example, trusting=restores and not check)
     if paths := [path for path, norm in ours.items() if norm in pairing.masked]:
         raise ValueError(f"{listing(paths)} are given a mask, which no stock module takes")
 
     like = tree.typical_tensor(module)
     replacements: dict[nn.Module, nn.Module] = {}
     counterparts: dict[nn.Module, Counterpart] = {}
+    paths_of_replaced: dict[str, nn.Module] = {}
     for path, norm in ours.items():
         affine, source = Affine.of(norms.TorchNorm(norm)), pairing.sources.get(norm)
         [rank] = norm._ranks if len(norm._ranks) == 1 else [stock.RANKS.get(type(source))]
-        if source is not None and stock.can_merge(source, affine, norm.axis, rank):
+        if restores:
+            changes = restoring.changes(module, path, pairing, rank)
+        elif source is not None and stock.can_merge(source, affine, norm.axis, rank):
             changes = {source: stock.merged(source, affine), norm: nn.Identity()}
         else:
             own = like if norm.weight is None else norm.weight
             changes = {norm: stock.pointwise(affine, norm.axis, rank, own)}
         replacements |= changes
-        counterpart = {changes[norm]: Counterpart(norm, affine.gain())}
+        *_, old = changes  # the norm, or the chain that `convert` made of one of timm's
+        paths_of_replaced[path] = old
+        counterpart = {changes[old]: Counterpart(old, affine.gain())}
         counterparts |= counterpart
         if check:  # by itself, which needs no data
             before, after = nn.Sequential(*changes), nn.Sequential(*changes.values())
-            batch = stock.made_up_input(before[0], rank, like=tree.typical_tensor(after))
-            TorchReference(before, {path: norm}, batch).require_same(after, counterpart)
+            first = source if source in changes else norm
+            batch = stock.made_up_input(first, rank, like=tree.typical_tensor(after))
+            TorchReference(before, {path: old}, batch).require_same(after, counterpart)
 
     new = tree.rebuilt(module, replacements).eval()
     if check and pairing.batch is not None:
-        TorchReference(module, ours, pairing.batch).require_same(new, counterparts)
+        TorchReference(module, paths_of_replaced, pairing.batch).require_same(new, counterparts)
     elif check and pairing.is_traceable and not graph.trace(new):
         raise ValueError(
             f"The copy of the {type(module).__name__} fails, so its `forward` may read an "
             "attribute of a BatchWhitening, which stock modules lack. `data` shows the error."
         )
-    pairing.warn_of_unmerged()
+    if not restores:
+        pairing.warn_of_unmerged()
     if check:
-        pairing.warn_of_unchecked(merged=replacements.keys() - ours.values())
+        pairing.warn_of_unchecked(merged=replacements.keys() - paths_of_replaced.values())
     statistics = 2 * sum(norm.num_features for norm in ours.values())
     warn_of_growth(_count_parameters(module) + statistics, _count_parameters(new))
     return new

@@ -34,9 +34,11 @@ class Pairing:
         sources: For each norm that may be merged, the layer before it.
         masked: The modules that are given a mask.
         batch: The one that confirmed the sources, which may be made up.
+
+    If ``trusting``, code that no trace has covered is taken to call no such layer alone.
     """
 
-    def __init__(self, module: nn.Module, batch: Arguments | None) -> None:
+    def __init__(self, module: nn.Module, batch: Arguments | None, trusting: bool = False) -> None:
         self._module, self.batch = module, batch
         self.sources: dict[BatchWhitening, nn.Module] = {}
         self.masked: set[nn.Module] = set()
@@ -44,7 +46,7 @@ class Pairing:
         self._shared: set[nn.Module] = set()  # between parts that are traced apart
         self.is_traceable = self._read(module)
 
-        exposed = self._shared.union(*map(_own_layers, self._unread))
+        exposed = self._shared.union(*map(_own_layers, () if trusting else self._unread))
         self._withheld = [x for x in self.sources if exposed & {x, self.sources[x]}]
         self.sources = {k: v for k, v in self.sources.items() if k not in self._withheld}
         self._is_stock = all(map(_has_stock_forward, module.modules()))
@@ -56,6 +58,17 @@ class Pairing:
             self.sources = {}
         elif self.sources and not self._is_stock:
             self._confirm_on_made_up_input()
+
+    def why_unpaired(self, norm: BatchWhitening) -> str:
+        """Why a norm has no source, as a sentence."""
+        if norm in self._withheld:
+            return (
+                "The class that holds it has other methods, or other paths through `forward`, "
+                "which might call the layer before it alone. If none does, pass `check=False`."
+            )
+        if self._needs_data:
+            return "torch.fx cannot follow every path of `forward`, so pass `data`."
+        return "No layer was found whose output goes straight to it, and nowhere else."
 
     def warn_of_unmerged(self) -> None:
         if self._needs_data:

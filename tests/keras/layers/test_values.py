@@ -65,11 +65,12 @@ def test_authors_pca_up_to_sign():
 
 @in_every_mode(
     "method, estimate, recovery",
-    product(METHODS, ESTIMATES, RECOVERIES),
+    [*product(METHODS, ESTIMATES, RECOVERIES), *product(METHODS, ["whitening"], ["group_coloring"])],
     # Each method derives G from Σ at inference. An averaged G is applied alike for them all.
     [
         *zip(TRACED_METHODS[::-1], cycle(["covariance"]), cycle(RECOVERIES)),
         ("zca", "whitening", "coloring"),
+        (DEFAULT, "covariance", "group_coloring"),
     ],
     deal=True,
     quick=1,

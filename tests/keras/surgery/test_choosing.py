@@ -23,7 +23,7 @@ def test_a_frozen_backbone_keeps_its_features(rng):
     model = keras.Sequential([keras.Input((6,)), backbone, BatchNormalization(name="head")])
     backbone.trainable = False
     with pytest.warns(UserWarning, match="'backbone/frozen' stay batch norms: they are frozen"):
-        new = convert(model, data=x, verbose=False)
+        new = convert(model, data=x, recovery="scale_shift", verbose=False)
     assert converted(new) == {"head"}
     assert_close(to_numpy(new.layers[0](x)), to_numpy(backbone(x)), 1e-6)
 

@@ -10,7 +10,7 @@ from tests.keras.surgery.backends import also_on, cases, everywhere
 from tests.support import networks, oracle
 from tests.support.networks import assert_same_weights, data_for, kinds, predict, scramble
 
-KEEP = {"recovery": "coloring", "group_size": 4, "verbose": False}
+KEEP = {"recovery": "group_coloring", "group_size": 4, "verbose": False}
 
 
 def stack(*parts):
@@ -46,14 +46,22 @@ def test_a_coloring_keeps_the_predictions_and_learns_the_data(method, estimate, 
     np.testing.assert_allclose(trained, predict(model, x), atol=2e-3)
 
 
-def test_data_without_coloring_gives_a_model_that_whitens(rng):
+@pytest.mark.parametrize("told", [{"recovery": "scale_shift"}, {"scale": False}])
+def test_data_without_coloring_gives_a_model_that_whitens(told, rng):
     model = stack(BatchNormalization(), layers.Dense(3, "tanh"), BatchNormalization())
     x = (rng.normal(size=(200, 5)) @ rng.normal(size=(5, 5)) + 3).astype("float32")
-    y = predict(convert(model, data=x, method="zca", epsilon=1e-6), x).reshape(200, 3)
+    y = predict(convert(model, data=x, method="zca", epsilon=1e-6, **told), x).reshape(200, 3)
     np.testing.assert_allclose(oracle.covariance_of(y), np.eye(3), atol=1e-3)
 
 
-@pytest.mark.parametrize("recovery", ["scale_shift", "coloring"])
+def test_data_alone_keeps_the_predictions_through_a_group_coloring(rng):
+    model = scramble(stack(BatchNormalization()), rng)
+    new = convert(model, data=(x := data_for(model, rng)), group_size=2, verbose=False)
+    assert tuple(new.layers[0].gamma.shape) == (3, 2, 2)
+    np.testing.assert_allclose(predict(new, 2 * x), predict(model, 2 * x), atol=1e-4)
+
+
+@pytest.mark.parametrize("recovery", ["scale_shift", "group_coloring", "coloring"])
 def test_without_data_zca_starts_as_the_old_standardization(recovery, rng):
     model = scramble(networks.sequential(BatchNormalization), rng)
     new, x = convert(model, method="zca", group_size=4, recovery=recovery), data_for(model, rng)

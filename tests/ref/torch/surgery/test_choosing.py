@@ -45,7 +45,7 @@ def test_a_frozen_norm_is_replaced_if_named_or_if_the_predictions_stay(x):
     assert kinds(new).count(BatchWhitening) == 2
     assert_predicts(new, old, x)
     with pytest.warns(UserWarning, match="they are frozen"):
-        assert_predicts(convert(old[0].eval(), data=x), old[0], x, 0)
+        assert_predicts(convert(old[0].eval(), data=x, recovery="scale_shift"), old[0], x, 0)
 
 
 class Dropping(nn.Module):

@@ -31,6 +31,19 @@ def test_a_coloring_keeps_the_predictions(x, method, estimate):
     assert not {x.data_ptr() for x in old.parameters()} & {x.data_ptr() for x in new.parameters()}
 
 
+def test_data_alone_keeps_the_predictions_through_a_group_coloring(x):
+    new = convert(old := network(x), data=x, group_size=3)
+    assert new[1].weight.shape == (3, 3, 3)
+    assert_predicts(new, old, 2 * torch.randn_like(x))
+    assert convert(old, data=x, recovery="scale_shift")[1].weight.shape == (8,)
+    assert convert(old, data=x, affine=False)[1].weight is None
+
+
+def test_without_data_a_group_coloring_starts_as_the_old_scales(x):
+    old = network(x)
+    assert_predicts(convert(old, method="zca", recovery="group_coloring", group_size=3), old, x)
+
+
 def test_settings_and_flags_carry_over(x):
     old = network(x, lambda n: nn.BatchNorm2d(n, 1e-4, 0.3)).double().train()
     old[1].eval().weight.requires_grad_(False)
