@@ -13,4 +13,3 @@ _SETTINGS = {
     for r in ("scale_shift", "coloring")
 }
 each_stored = pytest.mark.parametrize(("name", "settings"), _SETTINGS.items(), ids=list(_SETTINGS))
-GROUP_COLORING = {"method": "zca", "group_size": 4, "recovery": "group_coloring"}

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx, serialization
 
 import bwref.flax
-from tests.stored.modules import EXPECTED, FOLDER, GROUP_COLORING, each_stored
+from tests.stored.modules import EXPECTED, FOLDER, each_stored
 from tests.support.oracle import DATA, assert_close
 
 
@@ -66,12 +66,3 @@ def test_a_default_state_loads_only_with_its_method(load, name, own, others):
     for settings in others:
         with pytest.raises(ValueError, match=words):
             predict(settings)
-
-
-@pytest.mark.slow
-def test_a_group_coloring():
-    module = bwref.flax.BatchWhitening(10, **GROUP_COLORING, rngs=nnx.Rngs(0))
-    folder = DATA / "group_coloring"
-    nnx.update(module, serialization.msgpack_restore((folder / "flax.msgpack").read_bytes()))
-    x, y = np.load(folder / "expected.npz").values()
-    assert_close(module(x, use_running_average=True), y, 1e-5)

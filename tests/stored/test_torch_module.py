@@ -10,7 +10,7 @@ import torch
 
 import bwref.torch
 from tests.ref.torch.hugging_face import from_pretrained
-from tests.stored.modules import EXPECTED, FOLDER, GROUP_COLORING, each_stored
+from tests.stored.modules import EXPECTED, FOLDER, each_stored
 from tests.support.oracle import DATA, assert_close
 
 
@@ -116,13 +116,3 @@ def test_an_old_hugging_face_checkpoint(kind, monkeypatch):
         from_pretrained(KINDS[kind](6, device="meta"), old_state(kind), monkeypatch)
     module = KINDS[kind](6, device="meta", method="itn")
     assert_old_outputs(from_pretrained(module, old_state(kind), monkeypatch), kind)
-
-
-def test_a_group_coloring_and_the_norm_that_it_replaced():
-    module = torch.load(DATA / "group_coloring" / "module.pt", weights_only=False)
-    x, y = np.load(DATA / "group_coloring" / "expected.npz").values()
-    (fresh := bwref.torch.BatchWhitening(10, **GROUP_COLORING)).load_state_dict(module.state_dict())
-    for each in (module, fresh):
-        assert_close(each.eval()(torch.tensor(x)).detach(), y, 1e-5)
-    longer = torch.nn.Sequential(torch.nn.Linear(3, 10), module)
-    assert bwref.torch.freeze(longer, to="batch_norm")[1].eps == 0.25

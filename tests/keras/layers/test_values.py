@@ -65,7 +65,10 @@ def test_authors_pca_up_to_sign():
 
 @in_every_mode(
     "method, estimate, recovery",
-    [*product(METHODS, ESTIMATES, RECOVERIES), *product(METHODS, ["whitening"], ["group_coloring"])],
+    [
+        *product(METHODS, ESTIMATES, RECOVERIES),
+        *product(METHODS, ["whitening"], ["group_coloring"]),
+    ],
     # Each method derives G from Σ at inference. An averaged G is applied alike for them all.
     [
         *zip(TRACED_METHODS[::-1], cycle(["covariance"]), cycle(RECOVERIES)),

@@ -20,7 +20,8 @@ restore = partial(freeze, to="batch_norm")
 def tuned(old, rng, **arguments):
     """A converted copy whose whitening is far from what the batch norms did."""
     x = data_for(old, rng)
-    return scramble(convert(old, data=x, group_size=4, verbose=False, **arguments), rng)
+    new = convert(old, lambda _: True, data=x, group_size=4, verbose=False, **arguments)
+    return scramble(new, rng)
 
 
 def assert_ships(model, old, rng, folder):

@@ -34,7 +34,7 @@ def tuned(old, x, **arguments):
 
 
 def assert_ships(model, old, x, **arguments):
-    before, new = copy.deepcopy(model.state_dict()), restore(model, **arguments)
+    before, new = copy.deepcopy(model.state_dict()), restore(model, data=x, **arguments)
     assert repr(new) == repr(old)
     old.load_state_dict(new.state_dict())
     assert_predicts(old, model, torch.randn_like(x))
@@ -66,20 +66,20 @@ def test_timms_norm_takes_its_activation_back(x, monkeypatch):
     monkeypatch.setattr(BatchNormAct2d.forward, "__module__", "timm.layers.norm_act")
     model = tuned(old := network(x, BatchNormAct2d), x)
     nn.init.constant_(model[1].act.weight, 0.7)
-    assert_ships(model, old, x, data=x)
+    assert_ships(model, old, x)
 
 
 def test_without_training_the_old_kernel_comes_back(x):
     old = network(x)
     nn.init.uniform_(old[1].weight, -2, -1)
-    new = restore(convert(old, "1", data=x, group_size=3))
+    new = restore(convert(old, "1", data=x, group_size=3), data=x)
     assert_close(new[0].weight.detach(), old[0].weight.detach(), 1e-5)
 
 
 def test_the_statistics_are_those_of_the_new_layers_output(x):
     model = tuned(network(x), x, method="zca", eps=0.01)
     recalibrate(model, x)
-    new = restore(model)
+    new = restore(model, data=x)
     variance, mean = torch.var_mean(new[0](x).detach(), (0, 2, 3), correction=0)
     assert_close(new[1].running_mean, mean, 1e-4)
     assert_close(new[1].running_var, variance, 1e-4)
@@ -147,7 +147,7 @@ def test_a_class_with_other_methods_needs_the_users_word(x):
     old = trained(nn.Sequential(nn.Conv2d(3, 8, 1), WithFeatures(nn.BatchNorm2d)), x)
     with pytest.raises(ValueError, match=r"'1\.norm'.*other methods.*`check=False`"):
         restore(model := tuned(old, x), data=x)
-    assert_ships(model, old, x, data=x, check=False)
+    assert_ships(model, old, x, check=False)
 
 
 SERVE = """
@@ -162,10 +162,10 @@ torch.save(model(torch.load(f"{folder}/images.pt"))["logits"].detach(), f"{folde
 
 @pytest.mark.slow
 def test_a_fine_tuned_resnet_is_served_without_this_package(x, tmp_path):
-    old, labels = trained(resnet.Classifier(), x), torch.arange(len(x)) % 3
+    old, labels = trained(resnet.Classifier(), x), x.mean((2, 3)).argmax(1)
     model = convert(old, data=x, group_size=5)
     assert nn.BatchNorm2d not in kinds(model)
-    optimizer, losses = torch.optim.Adam(model.train().parameters(), 0.01), []
+    optimizer, losses = torch.optim.Adam(model.train().parameters(), 0.05), []
     for _ in range(10):
         optimizer.zero_grad()
         losses.append(model(x, labels)["loss"])
