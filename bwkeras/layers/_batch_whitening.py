@@ -247,7 +247,7 @@ class BatchWhitening(LayerWithMethod):
                 return scaling_weight(backend.namespace(scales), scales, shape)
             if len(shape) == 2:
                 return draw(*shape)
-            shapes = [part.shape for part in groups.unpad(np.empty(shape))]
+            shapes = [part.shape for part in groups.unpad(keras.ops.zeros(shape))]
             parts = [keras.ops.broadcast_to(draw(*each[1:]), each) for each in shapes]
             return groups.pad(backend.namespace(parts[0]), parts)
 

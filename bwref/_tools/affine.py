@@ -118,7 +118,7 @@ def _gains_and_variances(affine: Affine, norm: NormView) -> tuple[Values, Values
     """
     xp, groups = namespace_of(affine.center), norm.groups
     blocks = Groups(affine.features, affine.block)
-    matrices = np.swapaxes(blocks.stack(xp, affine.blocks(affine.block)), 0, 1)
+    matrices = np.asarray(blocks.stack(xp, affine.blocks(affine.block))).swapaxes(0, 1)
     covariance = np.asarray(groups.to_block_diagonal(xp, norm.covariance(), blocks))
 
     def diagonal(stack: Values) -> Values:

@@ -164,7 +164,7 @@ def _take_over(old: Any, new: Any, memo: dict[int, Any]) -> None:
         if parameter is None or own is None:
             continue
         if new.weight.ndim > 1:  # Each coloring needs a shift of its own, so nothing stays tied.
-            values = scaling_weight(namespace_of(parameter), parameter.detach(), own.shape).clone()
+            values = scaling_weight(namespace_of(parameter), parameter.detach().clone(), own.shape)
             setattr(new, name, nn.Parameter(values, parameter.requires_grad))
         else:
             setattr(new, name, copy.deepcopy(parameter, memo))

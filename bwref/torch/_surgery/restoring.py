@@ -21,7 +21,7 @@ def remember(old: Any, new: nn.Module, memo: dict[int, Any]) -> None:
     if isinstance(new, BatchWhitening):
         # A process group cannot be copied. The new module holds it, and hands it back.
         memo[id(getattr(old, "process_group", None))] = None
-        vars(new)[_REPLACED] = copy.deepcopy(old, memo)
+        object.__setattr__(new, _REPLACED, copy.deepcopy(old, memo))
 
 
 def changes(

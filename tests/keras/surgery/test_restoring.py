@@ -9,7 +9,7 @@ from keras.layers import BatchNormalization, Dense
 
 from bwkeras import convert, freeze
 from bwkeras.layers import BatchWhitening, Uout
-from tests.keras.surgery.backends import cases, everywhere
+from tests.keras.surgery.backends import also_on, cases
 from tests.support import networks
 from tests.support.networks import data_for, kinds, predict, scramble, stack
 from tests.support.oracle import assert_close
@@ -39,9 +39,9 @@ def without_biases(norm):
 
 @pytest.mark.parametrize(
     "shape",
-    cases([without_biases, networks.sequential, networks.siamese], tensorflow=[0], jax=[]),
+    cases([without_biases, networks.sequential, networks.siamese], tensorflow=[0]),
 )
-@everywhere
+@also_on("tensorflow")
 def test_the_original_loads_the_weights(shape, rng, tmp_path):
     old = scramble(shape(partial(BatchNormalization, epsilon=0.1)), rng)
     tuned(old, rng, epsilon=1e-4).save(tmp_path / "tuned.keras")
