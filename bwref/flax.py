@@ -1,6 +1,7 @@
 """Batch whitening as a Flax NNX module. It needs no Keras."""
 
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
@@ -18,10 +19,10 @@ from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon, method_after_loading
-from bwref._batch.recovery import check_coloring
+from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
 from bwref._batch.running import RunningState, initial_state
 from bwref._batch.settings import Settings, few_samples_for_layer
-from bwref._matrices.methods import canonical_name
+from bwref._matrices.methods import BUILT_IN, canonical_name
 
 __all__ = ["BatchWhitening"]
 
@@ -29,11 +30,12 @@ _SETTINGS = tuple(field.name for field in fields(Settings) if field.name != "syn
 _ESTIMATES = ("covariance", "whitening")
 
 _RECORDED_METHODS = ("itn-cor", "zca-cor", "pca-cor")
-"""The methods that a state records. The others keep the keys that their stored states have.
+"""The built-in methods that a state records. The others keep the keys of their stored states.
 
 Flax has no hook for loading, so the state's structure is the record. ``nnx.update`` goes by keys,
 so the running matrices have the method in theirs. ``nnx.merge`` goes by position alone, so there is
 one more variable, ``method_stamp``, whose length is the method's place here. Only ever append.
+A registered method is recorded too, with a checksum of its name for a length.
 """
 
 
@@ -62,7 +64,8 @@ class BatchWhitening(nnx.Module):
         iterations: ItN's number of Newton steps.
         estimate: What is averaged: ``"covariance"`` or ``"whitening"``.
         recovery: ``"scale_shift"`` makes ``scale``, which is W above, one number per feature.
-            ``"coloring"`` makes it one d × d matrix across all groups.
+            ``"group_coloring"`` makes it a matrix for each group, of shape (groups, g, g), and
+            ``"coloring"`` one d × d matrix across all groups.
         dtype: Of the output; by default that of the input and the variables together. Statistics
             are never narrower than float32.
         param_dtype: As in ``nnx.BatchNorm``, and so are ``use_bias``, ``use_scale``, ``bias_init``,
@@ -120,7 +123,7 @@ class BatchWhitening(nnx.Module):
         settings = Settings(**dict(zip(_SETTINGS, given, strict=True)))
         for name in _SETTINGS:
             setattr(self, name, getattr(settings, name))
-        self.recovery = check_choice("recovery", recovery, ("scale_shift", "coloring"))
+        self.recovery = check_choice("recovery", recovery, RECOVERIES)
         self.use_running_average, self.axis_name = use_running_average, axis_name
         self.axis_index_groups = axis_index_groups and tuple(map(tuple, axis_index_groups))
         self.dtype, self.param_dtype = dtype, param_dtype
@@ -131,9 +134,7 @@ class BatchWhitening(nnx.Module):
         scale = bias = None
         if use_scale:
             values = scale_init(rngs.params(), (features,), param_dtype)
-            if recovery == "coloring":
-                check_coloring(features)
-                values = jnp.diag(values)
+            values = scaling_weight(namespace_of(values), values, weight_shape(recovery, groups))
             scale = nnx.Param(values, **(scale_metadata or {}))
         if use_bias:
             values = bias_init(rngs.params(), (features,), param_dtype)
@@ -143,9 +144,8 @@ class BatchWhitening(nnx.Module):
         state = initial_state(namespace_of(like), groups, like)
         self.mean = nnx.BatchStat(state.mean)
         setattr(self, _matrix_key(estimate, settings.method), nnx.BatchStat(state.matrix))
-        if settings.method in _RECORDED_METHODS:
-            place = _RECORDED_METHODS.index(settings.method)
-            self.method_stamp = nnx.BatchStat(jnp.zeros(place + 1, like.dtype))
+        if length := _stamp_length(settings.method):
+            self.method_stamp = nnx.BatchStat(jnp.zeros(length, like.dtype))
 
     def __getattr__(self, name: str) -> Any:
         # `covariance` and `whitening` name the running matrices, whatever their key in the state.
@@ -170,8 +170,7 @@ class BatchWhitening(nnx.Module):
         given = {name: getattr(self, name) for name in _SETTINGS}
         settings = Settings(**given, synchronized=self.axis_name is not None)
         if hasattr(self, "method_stamp"):
-            stored = _RECORDED_METHODS[self.method_stamp.shape[-1] - 1]
-            method_after_loading(settings.method, stored, is_default=False)
+            _check_stamp(self.method_stamp.shape[-1], settings.method)
         x = jnp.asarray(x)
         if jnp.iscomplexobj(x):
             raise refuse("x.dtype", x.dtype, "a real type")
@@ -232,7 +231,24 @@ class BatchWhitening(nnx.Module):
 
 
 def _matrix_key(estimate: str, method: str) -> str:
-    return f"{estimate}_{method.replace('-', '_')}" if method in _RECORDED_METHODS else estimate
+    return f"{estimate}_{method.replace('-', '_')}" if _stamp_length(method) else estimate
+
+
+def _stamp_length(method: str) -> int:
+    """0 for a method that a state does not record."""
+    if method in _RECORDED_METHODS:
+        return _RECORDED_METHODS.index(method) + 1
+    return 0 if method in BUILT_IN else 16 + zlib.crc32(method.encode()) % 1009
+
+
+def _check_stamp(length: int, method: str) -> None:
+    if length <= len(_RECORDED_METHODS):
+        method_after_loading(method, _RECORDED_METHODS[length - 1], is_default=False)
+    elif length != _stamp_length(method):
+        raise ValueError(
+            f"These weights were trained with a registered method, and not with {method!r}. Call "
+            "`bwref.register_method` for it, and build the module with it."
+        )
 
 
 def _wide(dtype: Any) -> Any:

@@ -96,7 +96,8 @@ class Report:
         Returns:
             The new model, which in Keras is not compiled. Find its learning rate with `compare`.
         """
-        return follow(model, self.layers, data, "coloring" if keep_predictions else "scale_shift")
+        recovery = "group_coloring" if keep_predictions else "scale_shift"
+        return follow(model, self.layers, data, recovery)
 
     def plot(self) -> "Figure":
         """Each layer's conditioning, variance shift and noise, as a matplotlib figure."""

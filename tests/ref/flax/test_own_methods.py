@@ -21,3 +21,15 @@ def test_outputs_and_gradients(rng):
     dx, y = jax.jit(jax.grad(loss, has_aux=True))(x.astype(np.float32))
     oracle.assert_close(y, oracle.whiten(x, SAME_AS["own-cd"]), 1e-5)
     oracle.assert_gradient(dx, oracle.loss_near(x, dy, SAME_AS["own-cd"]), x, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stored", "own"), [("own-cd", "own-zca"), ("own-cd", "itn-cor"), ("itn-cor", "own-cd")]
+)
+def test_a_state_loads_only_with_its_method(stored, own):
+    source, module = (BatchWhitening(4, method=x, rngs=nnx.Rngs(0)) for x in (stored, own))
+    with pytest.raises(ValueError, match="trained with"):
+        nnx.merge(nnx.graphdef(module), nnx.state(source))(np.ones((8, 4)))
+    with pytest.raises(ValueError, match=f"method='{stored}'"):
+        nnx.update(module, nnx.state(source))
