@@ -35,7 +35,9 @@ from bwref._batch.settings import (
 from bwref._fitted.axes import Layout, check_axes
 from bwref._fitted.fixed_shape import Form
 from bwref._fitted.options import Options
-from bwref._fitted.sources import is_array
+from bwref._fitted.patches import Patches
+from bwref._fitted.sources import is_array, is_labelled, without_labels
+from bwref._fitted.transform import check_transform
 from bwref._matrices.methods import METHODS, canonical_name
 from bwref._passes import apply_per_example
 from bwref._tools import (

@@ -24,8 +24,9 @@ from bwref._fitted import sources
 from bwref._fitted.arrays import refuse_unfittable
 from bwref._fitted.fit import from_summary
 from bwref._fitted.options import Options
+from bwref._fitted.storing import FORMAT, check_format
 from bwref._fitted.summary import Summary
-from bwref._fitted.transform import FORMAT, WhiteningTransform, check_format
+from bwref._fitted.transform import WhiteningTransform
 
 __all__ = ["Whitener"]
 
@@ -67,6 +68,7 @@ class Whitener(TransformerMixin, BaseEstimator):
         ddof: The covariance's divisor is the number of samples less this. ``PCA`` uses 1.
         shrinkage: The weight of a multiple of the identity in the covariance, from 0 to 1, or
             ``"ledoit-wolf"`` to estimate it.
+        center: Whether to subtract the mean. If not, the second moment about zero is whitened.
 
     Attributes:
         n_features_in_: The number of features.
@@ -89,12 +91,14 @@ class Whitener(TransformerMixin, BaseEstimator):
         epsilon: float = 0.0,
         ddof: int = 0,
         shrinkage: float | str | None = None,
+        center: bool = True,
     ) -> None:
         self.method = method
         self.n_components = n_components
         self.epsilon = epsilon
         self.ddof = ddof
         self.shrinkage = shrinkage
+        self.center = center
 
     def fit(self, X: Any, y: Any = None) -> "Whitener":
         """Fit to ``X`` alone. If it is refused, an earlier fit stays."""
@@ -141,7 +145,7 @@ class Whitener(TransformerMixin, BaseEstimator):
 
     @property
     def mean_(self) -> Any:
-        """Shape (features,)."""
+        """Shape (features,). It is zero with ``center=False``."""
         return self.transform_.mean
 
     @property
@@ -164,7 +168,9 @@ class Whitener(TransformerMixin, BaseEstimator):
         return self.transform_._whitened.features
 
     def _learn(self, X: Any, *, resume: bool) -> Any:
-        options = Options(self.method, self.n_components, self.epsilon, self.ddof, self.shrinkage)
+        options = Options(
+            self.method, self.n_components, self.epsilon, self.ddof, self.shrinkage, self.center
+        )
         before = dict(vars(self))
         earlier = self._fit.summary if resume and "_fit" in before else None
         try:
@@ -197,7 +203,7 @@ class Whitener(TransformerMixin, BaseEstimator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = {"center": True, **state}  # Format 1 lacks it.
         check_format("Whitener", state.pop("_format", None))
         if "_fit" in state:
             options, summary, transform = state["_fit"]

@@ -6,6 +6,7 @@ _startup.import_keras()
 
 from bwkeras.layers._batch_whitening import BatchWhitening  # noqa: E402
 from bwkeras.layers._conditional_coloring import ConditionalColoring  # noqa: E402
+from bwkeras.layers._patch_whitening import PatchWhitening  # noqa: E402
 from bwkeras.layers._per_example import GroupWhitening, InstanceWhitening  # noqa: E402
 from bwkeras.layers._switchable_whitening import SwitchableWhitening  # noqa: E402
 from bwkeras.layers._uout import Uout  # noqa: E402
@@ -16,6 +17,7 @@ __all__ = [
     "ConditionalColoring",
     "GroupWhitening",
     "InstanceWhitening",
+    "PatchWhitening",
     "SwitchableWhitening",
     "Uout",
     "Whitening",

@@ -1,40 +1,35 @@
 """The Whitening layer: Keras state, configuration and shapes around a fitted transform."""
 
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import keras
-import numpy as np
 
-from bwkeras._backends import backend, keras_private, statistics_dtype, streams
-from bwkeras.layers import _exporting
+from bwkeras._backends import streams
+from bwkeras.layers._fitted import FittedLayer
 from bwkeras.layers._stamps import Stamp
 from bwref import Moments, WhiteningTransform, fit_whitening
-from bwref.internal import Form, Options, check_axes, check_count, is_array, refuse
+from bwref.internal import (
+    Array,
+    Form,
+    Namespace,
+    Options,
+    check_axes,
+    check_count,
+    check_transform,
+    is_array,
+    is_labelled,
+    refuse,
+    without_labels,
+)
 
 _STAMP = Stamp("invert", (False, True))
 
 
-class _Count(keras.Variable):
-    """Remembers whether it is set, since its value cannot be read while JAX traces a model.
-
-    Loading and ``set_weights`` assign to a layer's variables without telling the layer.
-    """
-
-    is_set = False
-
-    def assign(self, value: Any) -> Any:
-        result = super().assign(value)
-        self.is_set = bool(keras.ops.convert_to_numpy(value) > 0)
-        return result
-
-
 @keras.saving.register_keras_serializable(package="bwkeras")
-class Whitening(keras.layers.Layer):
+class Whitening(FittedLayer):
     """A preprocessing layer that whitens by a data set's statistics: ``y = G (x − mean)``.
 
     Like ``keras.layers.Normalization``, it does not train. Its weights are set by `adapt`, by
@@ -45,8 +40,9 @@ class Whitening(keras.layers.Layer):
     layer also runs in a ``tf.data`` pipeline, on any backend.
 
     Args:
-        method: As for `bwref.fit_whitening`, and so are ``n_components``, ``epsilon``, ``ddof``
-            and ``shrinkage``. PCA gives ``n_components`` outputs, by default one per feature.
+        method: As for `bwref.fit_whitening`, and so are ``n_components``, ``epsilon``, ``ddof``,
+            ``shrinkage`` and ``center``. PCA gives ``n_components`` outputs, by default one per
+            feature.
         axis: The feature axis, or adjacent axes, such as ``(1, 2, 3)`` for whole images. Every
             position on the other axes is a sample.
         invert: Whether to undo the whitening instead. ``axis`` and `adapt` still refer to the
@@ -74,14 +70,14 @@ class Whitening(keras.layers.Layer):
         epsilon: float = 0.0,
         ddof: int = 0,
         shrinkage: float | str | None = None,
+        center: bool = True,
         invert: bool = False,
         max_rank: int | None = None,
         feature_shape: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> None:
-        # Whitening amplifies rounding errors, so inputs must not be narrowed to half precision.
-        super().__init__(**{**kwargs, "autocast": False})
-        options = Options(method, n_components, epsilon, ddof, shrinkage)
+        super().__init__(**kwargs)
+        options = Options(method, n_components, epsilon, ddof, shrinkage, center)
         self._form = Form(options, check_axes(axis), bool(invert), max_rank)
         axes = self._form.axis
         self.feature_shape: tuple[int, ...] | None = None
@@ -100,13 +96,7 @@ class Whitening(keras.layers.Layer):
             **kwargs: ``invert``, ``axis``, ``feature_shape`` and the arguments of every layer. A
                 transform of flattened images applies to whole ones with ``feature_shape=(28, 28)``.
         """
-        if hasattr(type(transform), "transform_"):
-            transform = transform.transform_
-        if not isinstance(transform, WhiteningTransform):
-            raise TypeError(
-                "`transform` must be a bwref.WhiteningTransform or a bwref.sklearn.Whitener. "
-                f"Received: {type(transform).__name__}"
-            )
+        transform = check_transform(transform)
         arguments = Form.arguments(transform, kwargs.pop("feature_shape", None))
         layer = cls(axis=kwargs.pop("axis", arguments.pop("axis")), **arguments, **kwargs)
         layer._assign(transform)
@@ -120,10 +110,12 @@ class Whitening(keras.layers.Layer):
                 ``tf.data.Dataset``, a ``keras.utils.PyDataset`` or any iterable. Labels and
                 sample weights in a batch are ignored.
         """
-        if not (isinstance(data, Moments) or (is_array(data) and not _is_labelled(data))):
-            data = _batches(data, len(self._form.axis))
-        else:
-            data = _constant(data)
+        if is_array(data) and not is_labelled(data):
+            data = without_labels(data)
+        elif not isinstance(data, Moments):
+            data = [data] if isinstance(data, tuple) else data
+            batches = streams.read(data, example_rank=len(self._form.axis)).batches
+            data = map(without_labels, batches)
         transform = fit_whitening(data, axis=self._form.axis, **asdict(self._form.options))
         shape = transform.mean.shape
         if self.feature_shape not in (None, shape):
@@ -133,28 +125,14 @@ class Whitening(keras.layers.Layer):
         self._assign(transform)
 
     def _add_weights(self, feature_shape: tuple[int, ...]) -> None:
-        settings = {"initializer": "zeros", "trainable": False, "autocast": False}
-        for name, shape in self._form.shapes(math.prod(feature_shape)).items():
-            # One attribute each, since tf.train.Checkpoint does not look inside a list.
-            weight = self.add_weight(
-                name=name, shape=shape, dtype=statistics_dtype(self), **settings
-            )
-            setattr(self, f"_{name}", weight)
-        with keras.name_scope(self.name, caller=self):
-            self._count = _Count(name="count", shape=(), dtype="float32", **settings)
+        self._add_statistics(self._form.shapes(math.prod(feature_shape)))
         self.feature_shape = feature_shape
 
     def _assign(self, transform: WhiteningTransform) -> None:
         values = self._form.values(transform)
         if self.feature_shape is None:
             self._add_weights(transform.mean.shape)
-        for weight, value in zip(self._statistics, values, strict=True):
-            weight.assign(value.astype(weight.dtype))
-        self._count.assign(np.float32(transform.count))
-
-    @property
-    def _statistics(self) -> list[Any]:
-        return [weight for weight in self.weights if weight is not self._count]
+        self._set_statistics(values, transform.count)
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         given, _ = self._form.layouts(input_shape, self.feature_shape)
@@ -165,50 +143,9 @@ class Whitening(keras.layers.Layer):
         given, result = self._form.layouts(input_shape, self.feature_shape)
         return given.replaced(input_shape, result.shape)
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        tf = sys.modules.get("tensorflow")
-        if tf and keras.backend.backend() != "tensorflow" and tf.is_symbolic_tensor(inputs):
-            # A tf.data pipeline, which other backends' operations cannot enter.
-            from bwkeras._backends import tensorflow
-
-            self._require_adapted()
-            return self._run(tensorflow, inputs, [weight.numpy() for weight in self._statistics])
-        return super().__call__(inputs, *args, **kwargs)
-
-    def call(self, inputs: Any) -> Any:
-        # Keras infers shapes before it loads the weights.
-        is_set = self.feature_shape is not None and self._count.is_set
-        if not (is_set or keras_private.is_inferring_shapes()):
-            self._require_adapted()
-        return self._run(backend, inputs, self._statistics)
-
-    def _run(self, glue: Any, inputs: Any, weights: Sequence[Any]) -> Any:
-        if "complex" in str(inputs.dtype):
-            raise refuse("inputs.dtype", inputs.dtype, "a real type")
-        layouts = self._form.layouts(tuple(inputs.shape), self.feature_shape)
-        x, *values = (glue.tensor(value, statistics_dtype(self)) for value in (inputs, *weights))
-        xp = glue.namespace(x)
-        # Under TF32 the product is in float64, which the formats of an export lack.
-        xp = xp.without_tf32() if xp.tf32 and _exporting.is_exporting() else xp
-        y = self._form.apply(xp, x, values, layouts)
-        return glue.tensor(y, self.compute_dtype)
-
-    def _is_adapted(self) -> bool:
-        if self.feature_shape is None or self._count.is_set or keras.backend.backend() == "jax":
-            return self.feature_shape is not None and self._count.is_set
-        # The frameworks' own checkpoints write to a variable without assigning.
-        tf = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
-        with tf.init_scope() if tf else nullcontext():
-            return bool(np.any(self._count.numpy()))  # Empty if it was created in this very trace.
-
-    def _require_adapted(self) -> None:
-        if self._is_adapted():
-            return
-        raise RuntimeError(
-            f"The layer {self.name!r} has no statistics yet. Call `adapt(data)`, load weights, or "
-            "make it with `Whitening.from_transform`. To build a model before that, call it on a "
-            "`keras.Input` rather than on data."
-        )
+    def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
+        layouts = self._form.layouts(tuple(x.shape), self.feature_shape)
+        return self._form.apply(xp, x, weights, layouts)
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
@@ -221,24 +158,3 @@ class Whitening(keras.layers.Layer):
         form = asdict(self._form)
         options = form.pop("options")
         return {**super().get_config(), **options, **form, "feature_shape": self.feature_shape}
-
-
-def _is_labelled(batch: Any) -> bool:
-    """Whether this is ``(x, y)``, which a DataLoader gives as a list, rather than rows."""
-    first = batch[0] if isinstance(batch, list | tuple) and batch else None
-    return isinstance(first, dict) or len(getattr(first, "shape", ())) >= 2
-
-
-def _batches(data: Any, feature_axes: int) -> Iterator[Any]:
-    """The inputs of each batch."""
-    data = [data] if isinstance(data, tuple) else data
-    for batch in streams.read(data, example_rank=feature_axes).batches:
-        batch = batch[0] if _is_labelled(batch) else batch
-        if isinstance(batch, dict):
-            raise TypeError(f"A batch must be one array. Received: a dict of {list(batch)}")
-        yield _constant(batch)
-
-
-def _constant(data: Any) -> Any:
-    """No one expects a gradient to flow through `adapt`, so the fit need not warn of it."""
-    return data.detach() if getattr(data, "requires_grad", False) else data

@@ -20,6 +20,8 @@ _MARGIN = 64
 class Problem(NamedTuple):
     """``Σ = (1 − shrinkage) S + ridge · I``, for the features divided by ``scale``.
 
+    Without centring, S is the second moment about zero, and ``mean`` is zero.
+
     Attributes:
         covariance: S, or None if there are fewer samples than features.
         root: Then an (m, d) matrix with ``S = rootᵀ root``.
@@ -54,11 +56,15 @@ def pose(summary: Summary, options: Options) -> Problem:
         mean, variances = pivot + offset, np.einsum("ij,ij->j", root, root) / count
     else:
         mean, variances = summary.moments.mean, np.diagonal(summary.moments.covariance[0])
+    about_mean = variances
+    if not options.center:
+        with np.errstate(over="ignore"):
+            variances = variances + mean**2
     if not np.isfinite(variances).all():
         raise ValueError("The samples are so large that their moments overflow")
 
     # A feature that varies by less than the spacing of numbers near its mean is constant.
-    spacing, share = _rounding(summary, mean, variances)
+    spacing, share = _rounding(summary, mean, about_mean)
     varies = np.sqrt(variances) > spacing
     if options.spectral and not options.standardizes and varies.any():
         # So is what a difference of equal numbers leaves, such as a sum of shares less 1.
@@ -72,13 +78,17 @@ def pose(summary: Summary, options: Options) -> Problem:
 
     # Shrinkage is estimated from the covariance with divisor m, whatever `ddof` is.
     if summary.moments is None:
+        if not options.center:
+            root += mean
         root *= weights / math.sqrt(count)
     else:
         covariance = summary.moments.covariance[0] * weights
+        if not options.center:
+            covariance += np.outer(mean, mean * weights)
         covariance *= weights[:, None]
     shrinkage = options.shrinkage or 0.0
     if isinstance(shrinkage, str):
-        shrinkage = _estimate(summary, covariance, root, weights)
+        shrinkage = _estimate(summary, covariance, root, weights, center=options.center)
     if root is None:
         covariance *= correction
     else:
@@ -87,9 +97,11 @@ def pose(summary: Summary, options: Options) -> Problem:
     # The samples were rounded, their products were, and so will be those of the transform.
     products = summary.product_epsilon * 16 * math.sqrt(max(features, 256))
     share += products if products > 1e-9 else 0.0
-    noise = (spacing * weights) ** 2 + share * variances
+    # The products were of centred samples in any case.
+    noise = (spacing * weights) ** 2 + share * correction * about_mean * weights**2
     ridge = shrinkage * float(variances.mean()) + options.epsilon
-    return Problem(mean, scale, covariance, root, variances, noise, shrinkage, ridge)
+    origin = mean if options.center else np.zeros_like(mean)
+    return Problem(origin, scale, covariance, root, variances, noise, shrinkage, ridge)
 
 
 def _rounding(summary: Summary, mean: NDArray[Any], variances: NDArray[Any]) -> tuple[Any, float]:
@@ -113,11 +125,15 @@ def _rounding(summary: Summary, mean: NDArray[Any], variances: NDArray[Any]) -> 
     return spacing, share
 
 
-def _estimate(summary: Summary, covariance: Any, root: Any, weights: NDArray[Any]) -> float:
+def _estimate(
+    summary: Summary, covariance: Any, root: Any, weights: NDArray[Any], *, center: bool
+) -> float:
     count = summary.count
     if root is None:
         assert summary.tails is not None
-        small, fourth_power = covariance, summary.tails.fourth_power(weights**2)
+        assert summary.moments is not None
+        tails = summary.tails if center else summary.tails.about(summary.moments, np.zeros(()))
+        small, fourth_power = covariance, tails.fourth_power(weights**2)
     else:
         small = root @ root.T  # It has the trace and the norm of the covariance.
         fourth_power = count * float(np.sum(np.diagonal(small) ** 2))

@@ -19,6 +19,7 @@ def fit_whitening(
     epsilon: float = 0.0,
     ddof: int = 0,
     shrinkage: float | str | None = None,
+    center: bool = True,
 ) -> WhiteningTransform:
     """Fit, in one pass, the transform ``y = G (x − mean)`` that whitens a data set.
 
@@ -42,10 +43,12 @@ def fit_whitening(
         epsilon: The ridge ε.
         ddof: Subtracted from m in the divisor. The output has variance 1 under the same ``ddof``.
         shrinkage: α, from 0 to 1, or ``"ledoit-wolf"`` to estimate it.
+        center: Whether to subtract the mean. If not, x stands for xc, so the transform is linear
+            and the second moment about zero becomes the identity.
 
     Raises:
         ValueError: If the data hold NaN or infinity, differ in their features, or have fewer than
-            two samples.
+            two samples. Without centring, one is enough.
 
     Weak directions:
         Without ε or α, a direction comes out as zero if its variance could be the rounding of
@@ -74,7 +77,7 @@ def fit_whitening(
         Ledoit and Wolf, "A Well-Conditioned Estimator for Large-Dimensional Covariance
         Matrices", 2004.
     """
-    options = Options(method, n_components, epsilon, ddof, shrinkage)
+    options = Options(method, n_components, epsilon, ddof, shrinkage, center)
     return from_summary(summarize(data, options, axis), options)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bwref._arrays.checks import check_count, check_number, is_integer, refuse
 from bwref._matrices.methods import canonical_name
 
@@ -18,8 +20,11 @@ class Options:
     epsilon: float = 0.0
     ddof: int = 0
     shrinkage: float | str | None = None
+    center: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.center, bool | np.bool_):
+            raise refuse("center", self.center, "True or False")
         method = self.method.replace("_", "-") if isinstance(self.method, str) else self.method
         checked = {
             "method": canonical_name(method),
@@ -27,6 +32,7 @@ class Options:
             "epsilon": check_number("epsilon", self.epsilon, "a finite number, 0 or more"),
             "ddof": check_count("ddof", self.ddof, 0),
             "shrinkage": _shrinkage(self.shrinkage),
+            "center": bool(self.center),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -52,7 +58,7 @@ class Options:
 
     @property
     def least_samples(self) -> int:
-        return max(2, self.ddof + 1)
+        return max(2 if self.center else 1, self.ddof + 1)
 
     def check_features(self, features: int) -> None:
         if (self.n_components or 0) > features:

@@ -47,6 +47,21 @@ def is_array(data: Any) -> bool:
     return hasattr(data, "shape")
 
 
+def is_labelled(batch: Any) -> bool:
+    """Whether this is ``(x, y)``, which a DataLoader gives as a list, rather than rows."""
+    first = batch[0] if isinstance(batch, list | tuple) and batch else None
+    return isinstance(first, dict) or len(getattr(first, "shape", ())) >= 2
+
+
+def without_labels(batch: Any) -> Any:
+    """The inputs of a batch that a layer adapts to."""
+    batch = batch[0] if is_labelled(batch) else batch
+    if isinstance(batch, dict):
+        raise TypeError(f"A batch must be one array. Received: a dict of {list(batch)}")
+    # No one expects a gradient to flow through `adapt`, so the fit need not warn of it.
+    return batch.detach() if getattr(batch, "requires_grad", False) else batch
+
+
 def add(summary: Summary | None, name: str, x: Any, options: Options, axis: Any = -1) -> Summary:
     """A summary that also covers the array ``x``."""
     x, order = sliceable(name, x), Summary.order_for(options)

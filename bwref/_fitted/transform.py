@@ -1,5 +1,6 @@
 """The fitted transform: applying it, inverting it and storing it."""
 
+import os
 from dataclasses import asdict
 from typing import Any
 
@@ -8,31 +9,18 @@ import numpy as np
 
 from bwref._arrays.inputs import Input, read, require_finite, with_exact_integers
 from bwref._arrays.slices import slices
-from bwref._fitted import dask, maps
+from bwref._fitted import dask, maps, storing
 from bwref._fitted.arrays import sliceable
 from bwref._fitted.axes import Layout
 from bwref._fitted.options import Options
 from bwref._fitted.solvers import Solution
-
-FORMAT = 1
-"""The version of what is pickled. Every release must read all earlier ones."""
-
-
-def check_format(kind: str, version: object) -> None:
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(f"This {kind} is damaged: its format is {version!r}")
-    if version > FORMAT:
-        raise ValueError(
-            f"This {kind} was stored in format {version}, but this release reads formats up to "
-            f"{FORMAT}. Upgrade batch-whitening."
-        )
 
 
 class WhiteningTransform:
     """The fixed map ``y = G (x − mean)`` and its inverse, as `fit_whitening` returns it.
 
     It is immutable, applies to arrays of any library, whichever it was fitted on, and can be
-    pickled. Its own arrays are NumPy's, in float64.
+    saved or pickled. Its own arrays are NumPy's, in float64.
 
     Example:
         >>> import bwref
@@ -64,7 +52,7 @@ class WhiteningTransform:
 
     @property
     def mean(self) -> Any:
-        """Their mean, in the shape of the feature axes."""
+        """Their mean, in the shape of the feature axes. It is zero with ``center=False``."""
         return self._solution.mean.reshape(self._layout.shape)
 
     @property
@@ -110,6 +98,25 @@ class WhiteningTransform:
     def invert(self, y: Any) -> Any:
         """Undo `apply`. What lay in directions that were removed comes back as their mean."""
         return self._run("y", y, inverse=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the transform to an ``.npz`` file, which holds no pickle.
+
+        Args:
+            path: The file, to which no suffix is added. If saving fails, an earlier file stays.
+        """
+        storing.write(path, self.__getstate__())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "WhiteningTransform":
+        """The transform that `save` wrote. Nothing in the file is run.
+
+        Raises:
+            ValueError: If the file is damaged, holds something else, or is in a later format.
+        """
+        transform = cls.__new__(cls)
+        transform.__setstate__(storing.read(path))
+        return transform
 
     def _run(self, name: str, x: Any, *, inverse: bool, checked: bool = False) -> Any:
         given, result = (self._layout, self._whitened)[:: -1 if inverse else 1]
@@ -175,7 +182,7 @@ class WhiteningTransform:
         solution = self._solution
         plain = {"whitening": tuple(solution.whitening), "coloring": tuple(solution.coloring)}
         return {
-            "format": FORMAT,
+            "format": storing.FORMAT,
             "options": asdict(self._options),
             "layout": tuple(self._layout),
             "count": self._count,
@@ -183,8 +190,20 @@ class WhiteningTransform:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("WhiteningTransform", state.get("format"))
+        storing.check_format("WhiteningTransform", state.get("format"))
         stored = state["solution"]
         linear = {name: maps.from_arrays(stored[name]) for name in ("whitening", "coloring")}
         parts = Options(**state["options"]), Layout(*state["layout"]), state["count"]
         WhiteningTransform.__init__(self, *parts, Solution(**{**stored, **linear}))
+
+
+def check_transform(transform: Any) -> WhiteningTransform:
+    """A transform as it is, or that of a fitted ``Whitener``."""
+    if hasattr(type(transform), "transform_"):
+        transform = transform.transform_
+    if not isinstance(transform, WhiteningTransform):
+        raise TypeError(
+            "`transform` must be a bwref.WhiteningTransform or a bwref.sklearn.Whitener. "
+            f"Received: {type(transform).__name__}"
+        )
+    return transform

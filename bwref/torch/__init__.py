@@ -8,6 +8,7 @@ except ImportError as error:
     ) from error
 
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
+from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._module import BatchWhitening
 from bwref.torch._surgery.convert import convert
 from bwref.torch._surgery.freeze import freeze
@@ -17,7 +18,9 @@ __all__ = [
     "BatchWhitening",
     "GroupWhitening",
     "InstanceWhitening",
+    "PatchWhitening",
     "SwitchableWhitening",
+    "Whitening",
     "convert",
     "freeze",
     "recalibrate",

@@ -11,7 +11,7 @@ import numpy as np
 
 from bwkeras import layers
 from tests.benchmarks.contenders import engine
-from tests.support import family, oracle
+from tests.support import family, fitted_oracle, oracle
 
 BACKEND = keras.backend.backend()
 MODE = {"tensorflow": "xla"}.get(BACKEND, BACKEND)  # as Keras chooses on a GPU
@@ -47,6 +47,23 @@ def _fitted(x, policy):
     return layer, lambda x: (x - rows.mean(0)) @ matrix.T
 
 
+def _patches(x, policy):
+    """On a few channels and with padding, so that the output has the input's shape."""
+
+    def images(x, ops):
+        return ops.pad(x[..., : SHAPE[-1] // 4], [(0, 0), (0, 1), (0, 1), (0, 0)])
+
+    class Padded(keras.Layer):
+        def call(self, x):
+            return self.patches(images(x, keras.ops))
+
+    layer, fitted = Padded(dtype=policy), images(x, np)
+    layer.patches = layers.PatchWhitening(2, shrinkage=1e-3, dtype=policy)
+    layer.patches.adapt(fitted)
+    layer.patches.build(fitted.shape)
+    return layer, lambda x: fitted_oracle.whiten_patches(fitted, images(x, np), 2, shrinkage=1e-3)
+
+
 def _conditional(x, policy):
     labels = np.arange(len(x)) % 3
 
@@ -69,6 +86,7 @@ LAYERS = {
     "GroupWhitening": _of_family(layers.GroupWhitening, family.group, groups=8),
     "SwitchableWhitening": _of_family(layers.SwitchableWhitening, family.switchable, group_size=16),
     "Whitening": _fitted,
+    "PatchWhitening": _patches,
     "ConditionalColoring": _conditional,
 }
 

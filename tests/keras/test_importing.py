@@ -24,8 +24,8 @@ def run(code):
 def test_every_class_is_registered(imports):
     result = run(f"{imports}; import keras; print(*sorted(keras.saving.get_custom_objects()))")
     names = (
-        "BatchWhitening ConditionalColoring GAN GroupWhitening InstanceWhitening SpectralLinear "
-        "SwitchableWhitening Uout Whitening"
+        "BatchWhitening ConditionalColoring GAN GroupWhitening InstanceWhitening PatchWhitening "
+        "SpectralLinear SwitchableWhitening Uout Whitening"
     )
     assert result.stdout.split() == [f"bwkeras>{name}" for name in names.split()], result.stderr
 

@@ -1,10 +1,11 @@
-"""Fitted transforms that earlier releases pickled."""
+"""Fitted transforms that earlier releases pickled or saved."""
 
 import pickle
 
 import numpy as np
 import pytest
 
+from bwref import WhiteningTransform
 from tests.support.oracle import DATA, assert_close
 
 FOLDER = DATA / "fitted"
@@ -21,6 +22,15 @@ def test_a_stored_transform_opens(name):
     assert_close(load("transforms")[name].apply(NEW), EXPECTED[name], 1e-9)
 
 
+@pytest.mark.parametrize("name", ["dense", "low_rank", "product"])
+def test_a_saved_transform_opens(name):
+    transform = WhiteningTransform.load(DATA / "saved" / f"{name}.npz")
+    with np.load(DATA / "saved" / "expected.npz") as file:
+        # In "product", the scales of the features differ by 1e8.
+        assert_close(transform.apply(file[f"{name}_x"]), file[f"{name}_y"], 1e-7)
+        assert_close(transform.invert(file[f"{name}_y"]), file[f"{name}_x"], 1e-9)
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_stored_whitener_opens_and_goes_on_fitting():
     whitener = load("whitener")
@@ -32,8 +42,8 @@ def test_a_stored_whitener_opens_and_goes_on_fitting():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.parametrize("name", ["transforms", "whitener"])
 def test_a_later_release_opens_them_too(name, monkeypatch):
-    for module in ("_fitted.transform", "sklearn"):
-        monkeypatch.setattr(f"bwref.{module}.FORMAT", 2)
+    for module in ("_fitted.storing", "sklearn"):
+        monkeypatch.setattr(f"bwref.{module}.FORMAT", 3)
     stored = load(name)
     y = stored["zca"].apply(NEW) if name == "transforms" else stored.transform(NEW)
     assert_close(y, EXPECTED["zca" if name == "transforms" else "shrunk"], 1e-9)

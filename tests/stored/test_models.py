@@ -62,6 +62,12 @@ def test_fitted_whitening_layers():
             assert_close(outputs[name].reshape(file[name].shape), file[name], 1e-5)
 
 
+def test_patch_whitening():
+    model = keras.saving.load_model(DATA / "saved" / "patches.keras")
+    with np.load(DATA / "saved" / "expected.npz") as file:
+        assert_close(model.predict_on_batch(file["images"]), file["patches"], 1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "inputs"),
     [("conditional_coloring", [X, LABELS]), ("spectral_linear", X), ("uout", X)],

@@ -27,6 +27,38 @@ def whiten(x, new, method, **settings):
     return (new - x.mean(0)) @ matrix(x, method, **settings).T
 
 
+def uncentred_matrix(x, method, *, epsilon=0.0, ddof=0, shrinkage=None):
+    """G for the second moment about zero."""
+    x = np.asarray(x, np.float64)
+    divisor = len(x) - ddof
+    scale = np.sqrt((x**2).sum(0) / divisor) if method.endswith("-cor") else np.ones(x.shape[1])
+    x = x / scale
+    if shrinkage == "ledoit-wolf":
+        shrinkage = ledoit_wolf_shrinkage(x, assume_centered=True)
+    moment = shrunk_covariance(x.T @ x / divisor, shrinkage or 0) + epsilon * np.eye(x.shape[1])
+    return oracle.whitening_matrix(moment, method.removesuffix("-cor")) / scale
+
+
+def patches(images, size, stride=1):
+    """Of images with their channels last, as (images, rows, columns, values)."""
+    images = np.asarray(images, np.float64)
+    tops, lefts = (range(0, side - size + 1, stride) for side in images.shape[1:3])
+    found = [[images[:, i : i + size, j : j + size] for j in lefts] for i in tops]
+    return np.moveaxis(found, 2, 0).reshape(len(images), len(tops), len(lefts), -1)
+
+
+def whiten_patches(images, new, size, stride=1, method="zca", shrinkage=5e-4):
+    fitted = patches(images, size, stride)
+    rows = fitted.reshape(-1, fitted.shape[-1])
+    return whiten(rows, patches(new, size, stride), method, shrinkage=shrinkage)
+
+
+def pictures(rng, shape=(12, 6, 7, 3)):
+    """Float32 images with their channels last, whose neighbours and channels are correlated."""
+    noise = rng.normal(size=shape)
+    return np.float32(noise + 0.5 * noise.cumsum(1) + 0.5 * noise.cumsum(3) + np.arange(shape[3]))
+
+
 def projector(x, count):
     """Onto the first ``count`` principal components."""
     rows = scipy.linalg.svd(x - x.mean(0), full_matrices=False)[2][:count]

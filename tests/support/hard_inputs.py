@@ -140,6 +140,17 @@ FOR_WRAPPERS = [duplicated_columns, large_mean, one_row, *HARMLESS]
 """Those that a wrapper could spoil: by a cast, by a check of the shape, or by storing a state."""
 
 
+FOR_FITTED = [
+    fewer_rows_than_features,
+    duplicated_columns,
+    unequal_scales,
+    dead_channels,
+    constant_batch,
+    large_mean,
+]
+"""Those for a layer that is first fitted to the batch. A fit refuses too few samples, and NaN."""
+
+
 def for_traces(methods):
     """(method, check) where each new shape costs a compilation, so that few need another.
 

@@ -22,6 +22,7 @@ def policy(request, monkeypatch):
 
 def every_layer(x, labels):
     (fitted := layers.Whitening()).adapt(x)
+    (patches := layers.PatchWhitening(1)).adapt(x[:, None])
     inputs = [keras.Input(x.shape[1:]), keras.Input((), dtype="int32")]
     stack = [
         fitted,
@@ -33,6 +34,7 @@ def every_layer(x, labels):
     ]
     outputs = [layer(inputs[0]) for layer in stack]
     outputs += [layers.ConditionalColoring(3, num_bases=n)(inputs) for n in (None, 2)]
+    outputs.append(patches(inputs[0][:, None])[:, 0])
     tested = {type(each).__name__ for each in keras.Model(inputs, outputs).layers}
     assert tested >= set(layers.__all__)
     return keras.Model(inputs, outputs)
@@ -43,11 +45,11 @@ def test_every_layer_trains(policy, rng):
     model = every_layer(x, labels)
     model.compile(
         keras.optimizers.SGD(0.1),
-        ["mse"] * 8,
+        ["mse"] * 9,
         jit_compile=BACKEND != "torch",
         auto_scale_loss=False,
     )
-    losses = [model.train_on_batch([x, labels], [2 * x] * 8)[0] for _ in range(2)]
+    losses = [model.train_on_batch([x, labels], [2 * x] * 9)[0] for _ in range(2)]
     assert 0 < losses[1] < losses[0]
     for y in traced(model, [x, labels]):
         assert keras.backend.standardize_dtype(y.dtype) == policy.removeprefix("mixed_")

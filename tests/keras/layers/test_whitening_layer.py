@@ -69,6 +69,13 @@ def test_equals_the_definition_and_inverts(x, method):
     assert_close(to_numpy(adapted(x, method, invert=True, **settings)(y)), x, 1e-5)
 
 
+def test_without_centring(x):
+    expected = x @ reference.uncentred_matrix(x, "zca").T
+    converted = Whitening.from_transform(bwref.fit_whitening(x, center=False))
+    assert_close(to_numpy(converted(x)), expected, 1e-5)
+    assert_close(to_numpy(adapted(x, **converted.get_config())(x)), expected, 1e-5)
+
+
 SOURCES = {
     "tensor": keras.ops.convert_to_tensor,
     "rows": lambda x: x.tolist(),

@@ -1,0 +1,103 @@
+"""What the layers that are adapted to a data set share: weights that must be set before use."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from bwkeras._backends import backend, keras_private, statistics_dtype
+from bwkeras.layers import _exporting
+from bwref.internal import Array, Namespace, refuse
+
+
+class _Count(keras.Variable):
+    """Remembers whether it is set, since its value cannot be read while JAX traces a model.
+
+    Loading and ``set_weights`` assign to a layer's variables without telling the layer.
+    """
+
+    is_set = False
+
+    def assign(self, value: Any) -> Any:
+        result = super().assign(value)
+        self.is_set = bool(keras.ops.convert_to_numpy(value) > 0)
+        return result
+
+
+class FittedLayer(keras.layers.Layer):
+    """A fixed map, whose weights and arithmetic stay in float32 or wider."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        # Whitening amplifies rounding errors, so inputs must not be narrowed to half precision.
+        super().__init__(**{**kwargs, "autocast": False})
+
+    def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
+        raise NotImplementedError
+
+    def _add_statistics(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        settings = {"initializer": "zeros", "trainable": False, "autocast": False}
+        for name, shape in shapes.items():
+            # One attribute each, since tf.train.Checkpoint does not look inside a list.
+            weight = self.add_weight(
+                name=name, shape=shape, dtype=statistics_dtype(self), **settings
+            )
+            setattr(self, f"_{name}", weight)
+        with keras.name_scope(self.name, caller=self):
+            self._count = _Count(name="count", shape=(), dtype="float32", **settings)
+
+    def _set_statistics(self, values: Sequence[NDArray[Any]], count: int) -> None:
+        for weight, value in zip(self._statistics, values, strict=True):
+            weight.assign(value.astype(weight.dtype))
+        self._count.assign(np.float32(count))
+
+    @property
+    def _statistics(self) -> list[Any]:
+        return [weight for weight in self.weights if weight is not self._count]
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        tf = sys.modules.get("tensorflow")
+        if tf and keras.backend.backend() != "tensorflow" and tf.is_symbolic_tensor(inputs):
+            # A tf.data pipeline, which other backends' operations cannot enter.
+            from bwkeras._backends import tensorflow
+
+            self._require_adapted()
+            return self._run(tensorflow, inputs, [weight.numpy() for weight in self._statistics])
+        return super().__call__(inputs, *args, **kwargs)
+
+    def call(self, inputs: Any) -> Any:
+        # Keras infers shapes before it loads the weights.
+        is_set = hasattr(self, "_count") and self._count.is_set
+        if not (is_set or keras_private.is_inferring_shapes()):
+            self._require_adapted()
+        return self._run(backend, inputs, self._statistics)
+
+    def _run(self, glue: Any, inputs: Any, weights: Sequence[Any]) -> Any:
+        if "complex" in str(inputs.dtype):
+            raise refuse("inputs.dtype", inputs.dtype, "a real type")
+        x, *values = (glue.tensor(value, statistics_dtype(self)) for value in (inputs, *weights))
+        xp = glue.namespace(x)
+        # Under TF32 the product is in float64, which the formats of an export lack.
+        xp = xp.without_tf32() if xp.tf32 and _exporting.is_exporting() else xp
+        return glue.tensor(self._map(xp, x, values), self.compute_dtype)
+
+    def _is_adapted(self) -> bool:
+        if not hasattr(self, "_count"):
+            return False
+        if self._count.is_set or keras.backend.backend() == "jax":
+            return self._count.is_set
+        # The frameworks' own checkpoints write to a variable without assigning.
+        tf = sys.modules["tensorflow"] if keras.backend.backend() == "tensorflow" else None
+        with tf.init_scope() if tf else nullcontext():
+            return bool(np.any(self._count.numpy()))  # Empty if it was created in this very trace.
+
+    def _require_adapted(self) -> None:
+        if not self._is_adapted():
+            raise RuntimeError(
+                f"The layer {self.name!r} has no statistics yet. Call `adapt(data)`, or load "
+                "weights. To build a model before that, call it on a `keras.Input` rather than on "
+                "data."
+            )

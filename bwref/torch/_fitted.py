@@ -1,0 +1,181 @@
+"""Modules that whiten by a data set's statistics, and do not train."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from bwref._arrays import torch_private
+from bwref._arrays.checks import check_count, refuse
+from bwref._arrays.namespaces.torch import TorchNamespace
+from bwref._fitted import maps
+from bwref._fitted.axes import Layout
+from bwref._fitted.patches import Patches
+from bwref._fitted.transform import check_transform
+from bwref.torch._calls import wide
+
+
+class _FittedModule(torch_private.Module):
+    """A fixed map, whose buffers and arithmetic stay in float32 or wider."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Whiten ``input``. A floating-point one keeps its dtype."""
+        if isinstance(input, fx.Proxy):  # Stay one node, as the modules of torch.nn do.
+            path = input.tracer.path_of_module(self)
+            return input.tracer.create_proxy("call_module", path, (input,), {})
+        if input.is_complex():
+            raise refuse("input.dtype", input.dtype, "a real type")
+        buffers = list(torch_private.buffers(self).values())
+        own = wide(buffers[0].dtype)
+        # Long integers, such as timestamps, have more digits than float32.
+        is_long = input.dtype in (torch.int32, torch.int64)
+        working = torch.float64 if is_long else torch.promote_types(input.dtype, own)
+        x, *weights = (each.to(working) for each in (input, *buffers))
+        y = self._map(TorchNamespace(x.device), x, weights)
+        y = y.to(input.dtype if input.is_floating_point() else own)
+        return y.contiguous() if input.is_contiguous() else y
+
+    def _map(self, xp: TorchNamespace, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
+        """The names and shapes of the buffers tell all that must match."""
+
+
+class Whitening(_FittedModule):
+    """Applies a fitted transform inside a model: ``y = G (x − mean)``.
+
+    The transform's numbers become buffers, which move and save with the model, and keep the
+    low-rank form if the transform has it. They stay in float32 under ``.half()``, and so does the
+    arithmetic, under autocast too. Gradients flow to the input.
+
+    Args:
+        transform: A `bwref.WhiteningTransform`, or a fitted ``Whitener``. Inputs have their
+            features where its data had them, counted from the end. So for the channels of images,
+            fit with ``axis=1``.
+        device: That of the buffers.
+        dtype: That of the buffers, which is at least float32.
+
+    Example:
+        >>> import bwref, torch
+        >>> x = torch.randn(500, 2) @ torch.tensor([[2.0, 1.0], [0.0, 1.0]])
+        >>> y = Whitening(bwref.fit_whitening(x))(x)
+        >>> torch.allclose(y.T @ y / 500, torch.eye(2), atol=1e-5)
+        True
+    """
+
+    def __init__(self, transform: Any, *, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        transform = check_transform(transform)
+        self.method = transform.method
+        # Plain tuples, so that a pickle names no private class.
+        self._layouts = tuple(transform._layout), tuple(transform._whitened)
+        mean, linear = transform._solution.mean, transform._solution.whitening
+        dtype = wide(dtype or torch.get_default_dtype())
+        # In two parts, a large mean keeps more digits.
+        rounded = torch.tensor(mean, device="cpu", dtype=dtype).numpy()
+        values = {"mean": rounded, "mean_remainder": mean - rounded, **linear._asdict()}
+        for name, value in values.items():
+            buffer = torch.tensor(value, device=device, dtype=dtype)
+            self.register_buffer(name, buffer.contiguous())
+
+    def _map(self, xp: TorchNamespace, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        given, result = (Layout(*layout) for layout in self._layouts)
+        given.check("input", x.shape)
+        mean, remainder, *parts = weights
+        linear = maps.from_arrays(parts)
+        return given.map(xp, lambda rows: linear.apply(xp, rows - mean - remainder), x, result)
+
+    def extra_repr(self) -> str:
+        return f"method={self.method!r}, feature_shape={self._layouts[0][0]}"
+
+
+class PatchWhitening(_FittedModule):
+    """A fixed first convolution, whose outputs are white over the patches of the adapted images.
+
+    It takes (images, channels, height, width), adds no padding, and gives
+    ``out_channels = kernel_size² · in_channels`` channels. It does not train: call `adapt` or load
+    a state before you use it. Its buffers and arithmetic stay in float32, as `Whitening`'s do.
+
+    Args:
+        in_channels: The number of channels in an image.
+        kernel_size: The height and width of a patch.
+        stride: The step from one patch to the next.
+        method: As for `bwref.fit_whitening`. ``"pca"`` gives one output for each principal
+            component of the patches. ``"zca-cor"`` suits channels in different units.
+        shrinkage: The ridge, as a share of the mean variance. Directions with less variance than
+            that are damped, so that noise is not amplified.
+        device: That of the buffers.
+        dtype: That of the buffers, which is at least float32.
+
+    Example:
+        >>> import torch
+        >>> images = torch.rand(100, 3, 8, 8).cumsum(-1)
+        >>> y = PatchWhitening(3, 2).adapt(images)(images)
+        >>> tuple(y.shape)
+        (100, 12, 7, 7)
+        >>> torch.allclose(y.transpose(0, 1).flatten(1).cov(), torch.eye(12), atol=0.05)
+        True
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        kernel_size: int,
+        stride: int = 1,
+        *,
+        method: str = "zca",
+        shrinkage: float = 5e-4,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        patches = Patches(kernel_size, stride, method, shrinkage, channels_first=True)
+        self.kernel_size, self.stride = patches.size, patches.stride
+        self.method, self.shrinkage = patches.method, patches.shrinkage
+        self.in_channels = check_count("in_channels", in_channels, 1)
+        self.out_channels = self.kernel_size**2 * self.in_channels
+        dtype = wide(dtype or torch.get_default_dtype())
+        for name, shape in patches.shapes(self.in_channels).items():
+            # Compiled code cannot test whether the module was adapted, but will show these.
+            self.register_buffer(name, torch.full(shape, torch.nan, device=device, dtype=dtype))
+        self._is_checked = False
+
+    @property
+    def _patches(self) -> Patches:
+        settings = self.kernel_size, self.stride, self.method, self.shrinkage
+        return Patches(*settings, channels_first=True)
+
+    def adapt(self, data: Any) -> "PatchWhitening":
+        """Fit to every patch of ``data``, in one pass and bounded memory, and return the module.
+
+        If the data are refused, the module stays as it was.
+
+        Args:
+            data: Images as the module will get them: a tensor, an array or a memmap, or batches
+                from a ``DataLoader`` or any iterable. Labels in a batch are ignored.
+        """
+        values = self._patches.values(self._patches.fit(data, self.in_channels))
+        for buffer, value in zip(self.buffers(recurse=False), values, strict=True):
+            buffer.copy_(torch.tensor(value, device="cpu"))
+        return self
+
+    def _map(self, xp: TorchNamespace, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        # Only once, since reading a value makes the host wait for a GPU.
+        if xp.is_plain(weights[0]) and not self._is_checked:
+            if weights[0].isnan().any():
+                raise RuntimeError(
+                    "PatchWhitening has no statistics yet. Call `adapt(data)`, or load a state."
+                )
+            self._is_checked = True
+        return self._patches.apply(xp, x, weights)
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
+        self._is_checked = False
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
+            f"method={self.method!r}, shrinkage={self.shrinkage}"
+        )

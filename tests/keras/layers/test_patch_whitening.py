@@ -1,0 +1,120 @@
+"""The fixed first convolution. PyTorch's module covers the rest of the code that they share."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bwkeras
+from bwkeras.layers import BatchWhitening, PatchWhitening
+from tests.keras.surgery.test_export import FILES, FORMATS
+from tests.support import hard_inputs
+from tests.support.fitted_oracle import pictures, whiten_patches
+from tests.support.harness import BACKEND, MODES, run, to_numpy
+from tests.support.oracle import assert_close, assert_gradient
+
+
+@pytest.fixture
+def x(rng):
+    return pictures(rng)
+
+
+def adapted(data, *args, **kwargs):
+    layer = PatchWhitening(*args, **kwargs)
+    layer.adapt(data)
+    return layer
+
+
+def model_of(*layers, shape=(None, None, 3)):
+    return keras.Sequential([keras.Input(shape), *layers])
+
+
+def test_values_and_gradient_for_any_image_size(rng, x, mode):
+    dy = rng.normal(size=(12, 2, 3, 27))
+    step = run(model_of(adapted(x, 3, 2)), x, dy, mode, shape=(None, None, None, 3))
+    assert_close(step.y, whiten_patches(x, x, 3, 2), 1e-5)
+    assert_gradient(step.dx, lambda new: np.sum(dy * whiten_patches(x, new, 3, 2)), x, 1e-5, 1)
+    assert step.d_weights == []
+
+
+def test_channels_first(x):
+    moved = np.moveaxis(x, 3, 1)
+    layer = adapted(moved, 2, method="pca", shrinkage=0.1, data_format="channels_first")
+    expected = np.moveaxis(whiten_patches(x, x, 2, 1, "pca", 0.1), 3, 1)
+    model = model_of(layer, shape=moved.shape[1:])
+    assert model.output_shape == (None, 12, 5, 6)
+    assert_close(model.predict_on_batch(moved), expected, 1e-5)
+
+
+def test_sources_and_a_tf_data_pipeline(x):
+    examples = tf.data.Dataset.from_tensor_slices((x, x[:, 0, 0, 0]))
+    for data in (examples, examples.batch(5), (x, x[:, 0, 0, 0]), keras.ops.convert_to_tensor(x)):
+        (y,) = tf.data.Dataset.from_tensors(x).map(adapted(data, 2))
+        assert_close(y.numpy(), whiten_patches(x, x, 2), 1e-5)
+
+
+@pytest.mark.parametrize("check", hard_inputs.FOR_FITTED)
+def test_hard_inputs(check):
+    def whiten(rows):  # Each is one patch.
+        x = np.float32(rows).reshape(len(rows), 2, 2, -1)
+        layer = model_of(adapted(x, 2, shrinkage=1e-12), shape=x.shape[1:])
+        step = run(layer, x, np.ones((len(x), 1, 1, rows.shape[1])), MODES[0])
+        return step.y.reshape(rows.shape), step.dx
+
+    check(whiten, "zca", True)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e15])
+def test_extreme_magnitudes(x, scale):
+    assert_close(to_numpy(adapted(scale * x, 2)(scale * x)), whiten_patches(x, x, 2), 1e-5)
+
+
+def test_mixed_precision_rounds_only_the_output(x):
+    y = adapted(far := x + np.float32(1000), 2, dtype="mixed_float16")(far)
+    assert keras.backend.standardize_dtype(y.dtype) == "float16"
+    assert_close(to_numpy(y), whiten_patches(far, far, 2), 1e-3)
+
+
+def test_saves_with_the_model(x, tmp_path):
+    model = model_of(layer := PatchWhitening(3, 2, method="pca", shrinkage=0.1))
+    with pytest.raises(RuntimeError, match="no statistics yet"):
+        model(x)
+    layer.adapt(x)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(to_numpy(loaded(x)), whiten_patches(x, x, 3, 2, "pca", 0.1), 1e-5)
+    loaded.layers[0].adapt(x[:6])
+    assert_close(to_numpy(loaded(x)), whiten_patches(x[:6], x, 3, 2, "pca", 0.1), 1e-5)
+
+
+@pytest.mark.slow
+def test_passes_through_freeze(x):
+    model = model_of(adapted(x, 2), keras.layers.Conv2D(4, 1), BatchWhitening(method="bn"))
+    assert_close(to_numpy(bwkeras.freeze(model, data=x)(x)), to_numpy(model(x)), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FORMATS)
+def test_exports(x, kind, tmp_path):
+    model, (name, run_file) = model_of(adapted(x, 3, 2), shape=x.shape[1:]), FILES[kind]
+    model(x)
+    signature = [keras.InputSpec("float32", x.shape)] if BACKEND == "torch" else None
+    model.export(str(tmp_path / name), kind, verbose=False, input_signature=signature)
+    assert_close(run_file(str(tmp_path / name), x), whiten_patches(x, x, 3, 2), 1e-5)
+
+
+def test_refusals(x):
+    layer = adapted(x, 2)
+    for use, message in [
+        (lambda: layer.adapt([x, x * np.nan]), "NaN"),
+        (lambda: layer.adapt(x[..., :2]), r"shape \(images, height, width, 3\)"),
+        (lambda: layer.adapt(tf.data.Dataset.from_tensors(x).repeat()), "never ends"),
+        (lambda: model_of(PatchWhitening(2), shape=(6, 6)), "must have the shape"),
+        (lambda: model_of(PatchWhitening(2), shape=(6, 6, None)), "must have the shape"),
+        (lambda: model_of(PatchWhitening(7), shape=(6, 6, 3)), "at least 7"),
+        (lambda: PatchWhitening(2, (1, 1)), "`strides`"),
+        (lambda: PatchWhitening(2, data_format="NCHW"), "`data_format`"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            use()
+    assert_close(to_numpy(layer(x)), whiten_patches(x, x, 2), 1e-5)
