@@ -18,7 +18,6 @@ from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._arrays.slices import slices
 from bwref._fitted import sources
 from bwref._fitted.arrays import sliceable
-from bwref._fitted.axes import Layout
 from bwref._fitted.fit import from_summary
 from bwref._fitted.options import Options
 from bwref._fitted.transform import WhiteningTransform
@@ -33,9 +32,9 @@ class Patches:
 
     size: int
     stride: int
-    method: str
-    shrinkage: float
-    channels_first: bool
+    method: str = "zca"
+    shrinkage: float = 0.0
+    channels_first: bool = False
 
     def __post_init__(self) -> None:
         checked = {
@@ -99,11 +98,17 @@ class Patches:
     def apply(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         center, kernel, bias = weights
         channels = self.channels("input", tuple(x.shape), int(center.shape[0]))
-        layout = Layout((self.size**2 * channels,), 2 if self.channels_first else 0)
-        matrix = xp.reshape(kernel, (layout.features, layout.features))
+        outputs = self.size**2 * channels
+        matrix = xp.reshape(kernel, (outputs, outputs))
         centered = x - xp.reshape(center, self._from_last((1, 1, 1, channels)))
         patches = self._side_by_side(xp, centered)
-        return layout.map(xp, lambda rows: xp.multi_dot(rows, matrix) + bias, patches, layout)
+        images, height, width, _ = self._to_last(shape := xp.shape(patches))
+        if self.channels_first:  # Moving the channels would take longer than the product.
+            planes = xp.reshape(patches, (images, outputs, height * width))
+            y = xp.multi_dot(xp.matrix_transpose(matrix), planes) + bias[:, None]
+        else:
+            y = xp.multi_dot(xp.reshape(patches, (-1, outputs)), matrix) + bias
+        return xp.reshape(y, shape)
 
     def _side_by_side(self, xp: Namespace, images: Array) -> Array:
         """The images with a whole patch in place of each pixel's channels."""

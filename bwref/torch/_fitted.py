@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from bwref._arrays import torch_private
 from bwref._arrays.checks import check_count, refuse
-from bwref._arrays.namespaces.torch import TorchNamespace
+from bwref._arrays.namespaces import namespace_of
 from bwref._fitted import maps
 from bwref._fitted.axes import Layout
 from bwref._fitted.patches import Patches
@@ -32,11 +32,11 @@ class _FittedModule(torch_private.Module):
         is_long = input.dtype in (torch.int32, torch.int64)
         working = torch.float64 if is_long else torch.promote_types(input.dtype, own)
         x, *weights = (each.to(working) for each in (input, *buffers))
-        y = self._map(TorchNamespace(x.device), x, weights)
+        y = self._map(x, weights)
         y = y.to(input.dtype if input.is_floating_point() else own)
         return y.contiguous() if input.is_contiguous() else y
 
-    def _map(self, xp: TorchNamespace, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    def _map(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         raise NotImplementedError
 
     def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
@@ -80,12 +80,8 @@ class Whitening(_FittedModule):
             buffer = torch.tensor(value, device=device, dtype=dtype)
             self.register_buffer(name, buffer.contiguous())
 
-    def _map(self, xp: TorchNamespace, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        given, result = (Layout(*layout) for layout in self._layouts)
-        given.check("input", x.shape)
-        mean, remainder, *parts = weights
-        linear = maps.from_arrays(parts)
-        return given.map(xp, lambda rows: linear.apply(xp, rows - mean - remainder), x, result)
+    def _map(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        return _apply_transform(self._layouts, x, weights)
 
     def extra_repr(self) -> str:
         return f"method={self.method!r}, feature_shape={self._layouts[0][0]}"
@@ -142,11 +138,6 @@ class PatchWhitening(_FittedModule):
             self.register_buffer(name, torch.full(shape, torch.nan, device=device, dtype=dtype))
         self._is_checked = False
 
-    @property
-    def _patches(self) -> Patches:
-        settings = self.kernel_size, self.stride, self.method, self.shrinkage
-        return Patches(*settings, channels_first=True)
-
     def adapt(self, data: Any) -> "PatchWhitening":
         """Fit to every patch of ``data``, in one pass and bounded memory, and return the module.
 
@@ -156,20 +147,24 @@ class PatchWhitening(_FittedModule):
             data: Images as the module will get them: a tensor, an array or a memmap, or batches
                 from a ``DataLoader`` or any iterable. Labels in a batch are ignored.
         """
-        values = self._patches.values(self._patches.fit(data, self.in_channels))
+        patches = Patches(
+            self.kernel_size, self.stride, self.method, self.shrinkage, channels_first=True
+        )
+        values = patches.values(patches.fit(data, self.in_channels))
         for buffer, value in zip(self.buffers(recurse=False), values, strict=True):
             buffer.copy_(torch.tensor(value, device="cpu"))
         return self
 
-    def _map(self, xp: TorchNamespace, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    def _map(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         # Only once, since reading a value makes the host wait for a GPU.
-        if xp.is_plain(weights[0]) and not self._is_checked:
+        is_due = not (torch.compiler.is_compiling() or self._is_checked)
+        if is_due and namespace_of(x).is_plain(weights[0]):
             if weights[0].isnan().any():
                 raise RuntimeError(
                     "PatchWhitening has no statistics yet. Call `adapt(data)`, or load a state."
                 )
             self._is_checked = True
-        return self._patches.apply(xp, x, weights)
+        return _apply_patches(self.kernel_size, self.stride, x, weights)
 
     def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
         self._is_checked = False
@@ -179,3 +174,20 @@ class PatchWhitening(_FittedModule):
             f"{self.in_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
             f"method={self.method!r}, shrinkage={self.shrinkage}"
         )
+
+
+# Dynamo cannot follow the shared code, so it leaves these two to the compiler's next stage.
+
+
+@torch.compiler.allow_in_graph
+def _apply_transform(layouts: tuple[Any, ...], x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    given, result = (Layout(*layout) for layout in layouts)
+    given.check("input", x.shape)
+    mean, remainder, *parts = weights
+    xp, linear = namespace_of(x), maps.from_arrays(parts)
+    return given.map(xp, lambda rows: linear.apply(xp, rows - mean - remainder), x, result)
+
+
+@torch.compiler.allow_in_graph
+def _apply_patches(size: int, stride: int, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    return Patches(size, stride, channels_first=True).apply(namespace_of(x), x, weights)

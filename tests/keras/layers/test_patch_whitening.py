@@ -41,8 +41,8 @@ def test_channels_first(x):
     moved = np.moveaxis(x, 3, 1)
     layer = adapted(moved, 2, method="pca", shrinkage=0.1, data_format="channels_first")
     expected = np.moveaxis(whiten_patches(x, x, 2, 1, "pca", 0.1), 3, 1)
-    model = model_of(layer, shape=moved.shape[1:])
-    assert model.output_shape == (None, 12, 5, 6)
+    model = model_of(layer, shape=(3, 6, None))
+    assert model.output_shape == (None, 12, 5, None)
     assert_close(model.predict_on_batch(moved), expected, 1e-5)
 
 

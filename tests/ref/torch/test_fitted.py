@@ -223,6 +223,13 @@ def test_exports_for_any_batch_and_image_size(case):
     assert_close(last(torch.tensor(y)), expected, 1e-5)
 
 
+@pytest.mark.slow
+def test_compiles_as_one_graph(case):
+    module, x, expected = case
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_close(last(compiled(x)), expected, 1e-5)
+
+
 def test_use_before_adapting(images):
     module = PatchWhitening(3, 2).adapt(x := first(images))
     module(x)
