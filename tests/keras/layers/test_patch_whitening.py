@@ -30,11 +30,17 @@ def model_of(*layers, shape=(None, None, 3)):
 
 
 def test_values_and_gradient_for_any_image_size(rng, x, mode):
-    dy = rng.normal(size=(12, 2, 3, 27))
-    step = run(model_of(adapted(x, 3, 2)), x, dy, mode, shape=(None, None, None, 3))
-    assert_close(step.y, whiten_patches(x, x, 3, 2), 1e-5)
-    assert_gradient(step.dx, lambda new: np.sum(dy * whiten_patches(x, new, 3, 2)), x, 1e-5, 1)
-    assert step.d_weights == []
+    def expected(new):
+        return whiten_patches(x, new, 3, 2) @ mixing
+
+    # The harness traces for an output with the input's number of channels.
+    mixing, dy = rng.normal(size=(27, 3)), rng.normal(size=(12, 2, 3, 3))
+    model = model_of(adapted(x, 3, 2), keras.layers.Dense(3, use_bias=False))
+    model.layers[1].set_weights([mixing])
+    step = run(model, x, dy, mode, shape=(None, None, None, 3))
+    assert_close(step.y, expected(x), 1e-5)
+    assert_gradient(step.dx, lambda new: np.sum(dy * expected(new)), x, 1e-5, 1)
+    assert len(step.d_weights) == 1  # the Dense layer's
 
 
 def test_channels_first(x):
