@@ -59,7 +59,11 @@ def test_sources_and_a_tf_data_pipeline(x):
         assert_close(y.numpy(), whiten_patches(x, x, 2), 1e-5)
 
 
-@pytest.mark.parametrize("check", hard_inputs.FOR_FITTED)
+# JAX compiles for each new shape, so it gets those that a wrapper could spoil.
+@pytest.mark.parametrize(
+    "check",
+    [x for x in hard_inputs.FOR_FITTED if BACKEND != "jax" or x in hard_inputs.FOR_WRAPPERS],
+)
 def test_hard_inputs(check):
     def whiten(rows):  # Each is one patch.
         x = np.float32(rows).reshape(len(rows), 2, 2, -1)
