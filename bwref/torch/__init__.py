@@ -8,6 +8,7 @@ except ImportError as error:
     ) from error
 
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
+from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._module import BatchWhitening
 from bwref.torch._surgery.compare import compare
 from bwref.torch._surgery.convert import convert
@@ -19,7 +20,9 @@ __all__ = [
     "BatchWhitening",
     "GroupWhitening",
     "InstanceWhitening",
+    "PatchWhitening",
     "SwitchableWhitening",
+    "Whitening",
     "compare",
     "convert",
     "diagnose",

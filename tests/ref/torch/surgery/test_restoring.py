@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from bwref.torch import BatchWhitening, convert, freeze, recalibrate
+from bwref.torch import BatchWhitening, compare, convert, diagnose, freeze, recalibrate
 from tests.ref.torch.surgery import resnet
 from tests.ref.torch.surgery.networks import (
     BatchNormAct2d,
@@ -163,6 +163,19 @@ torch.save(model(torch.load(f"{folder}/images.pt"))["logits"].detach(), f"{folde
 @pytest.mark.slow
 def test_a_fine_tuned_resnet_is_served_without_this_package(x, tmp_path):
     old, labels = trained(resnet.Classifier(), x), x.mean((2, 3)).argmax(1)
+    assert len(diagnose(old, x, batch_size=4).layers) == kinds(old).count(nn.BatchNorm2d)
+
+    def train(copy, factor):
+        copy.train()(x, labels)["loss"].backward()
+        torch.optim.SGD(copy.parameters(), 0.1 * factor).step()
+
+    def loss(copy):
+        return copy(x, labels)["loss"]
+
+    options = {"mode": "min", "rate_factors": [1], "candidates": "ends"}
+    result = compare(old, train, loss, data=x, **options)
+    assert result.best["bn"].score < loss(old.eval())
+
     model = convert(old, data=x, group_size=5)
     assert nn.BatchNorm2d not in kinds(model)
     optimizer, losses = torch.optim.Adam(model.train().parameters(), 0.05), []
