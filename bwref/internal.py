@@ -51,5 +51,5 @@ from bwref._tools import (
     tables,
     views,
 )
-from bwref._tools.affine import Affine, split_into, warn_of_growth
+from bwref._tools.affine import Affine, Convolution, kernel_gain, split_into, warn_of_growth
 from bwref._variants import group, instance, switchable

@@ -9,17 +9,17 @@ import keras
 from keras import layers
 
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find, require_built
+from bwkeras._inspect.layers import find, require_built, to_numpy
 from bwkeras._inspect.norms import KerasNorm
-from bwkeras._surgery import folding, graph, probing
+from bwkeras._surgery import folding, graph, patches, probing
 from bwkeras._surgery.affine import map_of
 from bwkeras._surgery.pointwise import pointwise
 from bwkeras._surgery.restoring import BatchNormPlanner
-from bwkeras.layers import BatchWhitening, Uout, Whitening
+from bwkeras.layers import BatchWhitening, PatchWhitening, Uout, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
-from bwref.internal import check_choice, checking, listing, warn_of_growth
+from bwref.internal import check_choice, checking, kernel_gain, listing, warn_of_growth
 
-_OURS = (BatchWhitening, Uout, Whitening)
+_OURS = (BatchWhitening, PatchWhitening, Uout, Whitening)
 
 
 def freeze(
@@ -56,6 +56,8 @@ def freeze(
           ``Dense``, or an ``EinsumDense`` if the features are not last.
         - Otherwise it becomes a small model that multiplies group by group.
         - `Uout` becomes an identity, and `Whitening` is frozen as `BatchWhitening` is.
+        - `PatchWhitening` becomes a ``Normalization`` and a ``Conv2D``. That takes in a ``Conv2D``
+          that directly follows and alone reads it, unless that one pads or has groups.
 
         These layers compute in float32 under mixed precision, and a ``Normalization`` before them
         subtracts a large mean. There is a warning if the result has over 10% more parameters than
@@ -66,8 +68,9 @@ def freeze(
         `BatchWhitening` becomes a ``BatchNormalization`` that does the rest. It has the settings of
         the one that `convert` replaced, so the original model loads the weights and predicts the
         same. A layer that was built by hand hands on its own settings. A layer that cannot be
-        folded is refused by name. All other layers stay as they are, including `Uout` and
-        `Whitening`. The new moving variances are estimates, which matters only in further training.
+        folded is refused by name. All other layers stay as they are, including `Uout`,
+        `Whitening` and `PatchWhitening`. The new moving variances are estimates, which matters only
+        in further training.
 
     Limits:
         What is copied, the check and masks are as for `convert`. A `BatchWhitening` or `Uout` that
@@ -160,7 +163,7 @@ class _StockPlanner:
             given_mask = bool(call.node) and call.node.keywords.get("mask") is not None
             if (
                 source
-                and not (given_mask or isinstance(call.layer, Uout))
+                and not (given_mask or isinstance(call.layer, Uout | PatchWhitening))
                 and folding.can_fold(source.layer, self._map_of(call.layer))
             ):
                 folds[source] = call
@@ -178,7 +181,32 @@ class _StockPlanner:
                 # An output is known by its layer's name, in losses and in exported files.
                 names[pair] = _claim((call if call.is_output else source).layer.name, taken)
             changes[source] = [self._folded(*pair, names[pair])]
-        return changes
+        return changes | self._merge_patches(calls, changes)
+
+    def _merge_patches(
+        self, calls: list[graph.LayerCall], changes: dict[graph.LayerCall, list[Any]]
+    ) -> dict[graph.LayerCall, list[Any]]:
+        """Further changes, which join each `PatchWhitening` to the convolution after it."""
+        planned = {call: changes.get(call, [call.layer]) for call in calls}
+        sources = {
+            call: call.source
+            for call in calls
+            if call.source and patches.can_merge(call.source.layer, call.layer)
+        }
+        taken = {layer.name for call in calls if call not in sources for layer in planned[call]}
+
+        @cache
+        def merged(layer: Any, follower: Any) -> list[keras.Layer]:
+            chain = patches.convolution(layer, _claim(follower.name, taken), follower)
+            own = checking.Counterpart(follower, kernel_gain(to_numpy(follower.kernel)))
+            # The follower may already stand for a whitening layer that was folded into it.
+            self.counterparts[chain[-1]] = self.counterparts.get(follower, own)
+            return chain
+
+        merges: dict[graph.LayerCall, list[Any]] = {}
+        for call, source in sources.items():
+            merges |= {source: [], call: merged(source.layer, *planned[call])}
+        return merges
 
     def _fold(self, source: Any, layer: Any, name: str) -> keras.Layer:
         mapping = self._map_of(layer)
@@ -187,13 +215,17 @@ class _StockPlanner:
         return new
 
     def _replace(self, layer: Any, given_mask: bool) -> list[keras.Layer]:
+        gain = 0.0
         if isinstance(layer, Uout):
             chain = [layers.Identity(name=layer.name, dtype=layer.dtype_policy)]
+        elif isinstance(layer, PatchWhitening):
+            chain = patches.convolution(layer, layer.name)
+            gain = kernel_gain(layer.get_weights()[1])  # A GPU's convolution may round to TF32.
         else:
             chain = pointwise(
                 self._map_of(layer), masked=layer in self._masked, given_mask=given_mask
             )
-        self.counterparts[chain[-1]] = checking.Counterpart(layer, 0.0)
+        self.counterparts[chain[-1]] = checking.Counterpart(layer, gain)
         return chain
 
 

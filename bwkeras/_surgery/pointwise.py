@@ -15,7 +15,7 @@ from bwref.internal import MAX_ENTRIES
 
 # On TensorFlow these versions guess a bias's axis from its length, and prefer the last one. The
 # backend is not asked, since a frozen model may be served on another.
-_MISPLACES_BIASES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+MISPLACES_BIASES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 
 _NARROW = 16
 """Up to this many features, one full matrix costs less than cutting it into its blocks."""
@@ -62,10 +62,15 @@ def pointwise(mapping: LayerMap, *, masked: bool, given_mask: bool) -> list[kera
         chain += _dense(mapping, bias, shape, common)
     if given_mask and not isinstance(chain[-1], layers.BatchNormalization):
         chain.append(_scale_and_shift(layer.axis, np.ones_like(bias), 0 * bias, shape, common))
-    if layer.compute_dtype != common["dtype"]:
+    return finished(chain, layer, layer.name)
+
+
+def finished(chain: list[keras.Layer], layer: keras.Layer, name: str) -> list[keras.Layer]:
+    """The chain with the output dtype of ``layer``, and with names, of which this is the last."""
+    if layer.compute_dtype != chain[-1].compute_dtype:
         chain.append(layers.Activation("linear", dtype=layer.dtype_policy))
     for number, each in enumerate(chain, 1):
-        each.name = layer.name if number == len(chain) else f"{layer.name}_part{number}"
+        each.name = name if number == len(chain) else f"{name}_part{number}"
     return chain
 
 
@@ -131,7 +136,7 @@ def ambiguous_axis(mapping: LayerMap) -> int | None:
     """The output's axis that its bias runs along, if this Keras could take it for another."""
     result = mapping.result
     long = [k - len(result.shape) - result.trailing for k, n in enumerate(result.shape) if n > 1]
-    return long[0] if _MISPLACES_BIASES and len(long) == 1 and long != [-1] else None
+    return long[0] if MISPLACES_BIASES and len(long) == 1 and long != [-1] else None
 
 
 def _scale_and_shift(

@@ -1,8 +1,9 @@
 """What a norm is at inference: an affine map, which `freeze` folds into other weights."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,6 +83,36 @@ class Affine:
     def _selectors(self, rows: Values, width: int) -> Values:
         """Inputs that each pick out one of these rows from every block at once."""
         return np.asarray(np.arange(self.features) % width == rows[:, None], np.float64)
+
+
+class Convolution(NamedTuple):
+    """A convolution of images, without padding."""
+
+    kernel: Values  # (height, width, inputs, outputs)
+    bias: Values
+    strides: tuple[int, int]
+
+    def then(self, second: "Convolution", dilation: Sequence[int]) -> "Convolution":
+        """The one convolution that equals this one followed by ``second``, which may be dilated."""
+        first = self.kernel.astype(np.float64)
+        height, width, inputs, _ = first.shape
+        # Each tap of the second kernel sees a copy of the first, this many pixels from the next.
+        spacing = np.multiply(self.strides, dilation)
+        taps = second.kernel.shape[:2]
+        sides = spacing * np.subtract(taps, 1) + (height, width)
+        kernel, bias = np.zeros((*sides, inputs, len(second.bias))), second.bias.astype(np.float64)
+        for tap in np.ndindex(taps):
+            top, left = spacing * tap
+            kernel[top : top + height, left : left + width] += first @ second.kernel[tap]
+            bias += self.bias @ second.kernel[tap]
+        down, across = np.multiply(self.strides, second.strides).tolist()
+        return Convolution(kernel, bias, (down, across))
+
+
+def kernel_gain(kernel: Values, axis: int = -1) -> float:
+    """As `Affine.gain`, for a kernel that has its outputs along ``axis``."""
+    rows = np.moveaxis(kernel, axis, 0).reshape(kernel.shape[axis], -1)
+    return float(np.abs(rows).sum(axis=1).max())
 
 
 def split_into(standard: NormView, norm: NormView) -> Affine | None:

@@ -5,11 +5,12 @@ from typing import Any
 from torch import nn
 
 from bwref._arrays.checks import check_choice, listing
-from bwref._tools.affine import Affine, warn_of_growth
+from bwref._tools.affine import Affine, kernel_gain, warn_of_growth
 from bwref._tools.checking import EXAMPLES, Counterpart
 from bwref.torch._family import PerExampleWhitening
+from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._module import BatchWhitening
-from bwref.torch._surgery import graph, norms, restoring, stock, tree
+from bwref.torch._surgery import fitted, graph, norms, restoring, stock, tree
 from bwref.torch._surgery.adapter import TorchReference
 from bwref.torch._surgery.data import batches
 from bwref.torch._surgery.pairing import Pairing
@@ -18,7 +19,7 @@ from bwref.torch._surgery.pairing import Pairing
 def freeze(
     module: nn.Module, *, to: str | None = None, data: Any = None, check: bool = True
 ) -> Any:
-    """A copy of a module in ``eval()``, with stock modules for each `BatchWhitening`.
+    """A copy of a module in ``eval()``, with stock modules in place of those that whiten.
 
     At inference, whitening is the affine map ``y = W G (x − mean) + bias``. That is merged into
     the convolution or ``Linear`` before it where this is exact: nothing lies between them, and
@@ -41,13 +42,19 @@ def freeze(
         so it becomes a ``torch.fx.GraphModule`` around a ``Linear``. One that is given a mask, or
         has no running statistics, is refused.
 
+        `Whitening` and `PatchWhitening` each become a ``GraphModule`` that subtracts the mean, and
+        then multiplies or runs a ``Conv2d``. The latter takes in a ``Conv2d`` that directly follows
+        and alone reads it, unless that one pads or has groups. Unlike the originals, they lose
+        precision under autocast or a later ``.half()``.
+
     Back to batch norm:
         With ``to="batch_norm"``, the layer before takes on the mixing of the features, and a batch
         norm does the rest. That is the one that `convert` replaced, with its class and settings, so
         the original class loads the ``state_dict`` strictly and predicts the same. A module that
         was built by hand becomes a stock batch norm with the same arguments. A module that cannot
         be merged is refused by name, and so is one with tied parameters. The new running variances
-        are estimates, which matters only in further training.
+        are estimates, which matters only in further training. `Whitening` and `PatchWhitening`
+        stay as they are.
 
     Limits:
         ``forward`` is read with ``torch.fx``, and what is merged is confirmed by a run on ``data``
@@ -79,6 +86,9 @@ def freeze(
     ours = tree.find(module, BatchWhitening)
     for path, norm in ours.items():
         _require_affine(path, norm)
+    fixed = {} if restores else tree.find(module, (PatchWhitening, Whitening))
+    for path, each in fixed.items():
+        _refuse(path, each, fitted.obstacle(each))
     example = None if data is None else next(batches(module, data, EXAMPLES))
     pairing = Pairing(module, example, trusting=restores and not check)
     if paths := [path for path, norm in ours.items() if norm in pairing.masked]:
@@ -109,21 +119,51 @@ def freeze(
             batch = stock.made_up_input(first, rank, like=tree.typical_tensor(after))
             TorchReference(before, {path: old}, batch).require_same(after, counterpart)
 
+    followers = {x: conv for conv, x in pairing.sources.items() if fitted.can_merge(x, conv)}
+    for path, each in fixed.items():
+        old = followers.get(each, each)
+        # A follower may have taken in the norm after it, whose check then covers it.
+        last = replacements.get(old, old)
+        stand_in, gain = _for_fitted(path, each, last, check)
+        replacements |= {each: nn.Identity(), old: stand_in} if old is not each else {old: stand_in}
+        if last is old:
+            paths_of_replaced[path], counterparts[stand_in] = old, Counterpart(old, gain)
+
     new = tree.rebuilt(module, replacements).eval()
     if check and pairing.batch is not None:
         TorchReference(module, paths_of_replaced, pairing.batch).require_same(new, counterparts)
     elif check and pairing.is_traceable and not graph.trace(new):
         raise ValueError(
             f"The copy of the {type(module).__name__} fails, so its `forward` may read an "
-            "attribute of a BatchWhitening, which stock modules lack. `data` shows the error."
+            "attribute of a BatchWhitening or another replaced module, which stock modules lack. "
+            "`data` shows the error."
         )
     if not restores:
         pairing.warn_of_unmerged()
     if check:
         pairing.warn_of_unchecked(merged=replacements.keys() - paths_of_replaced.values())
     statistics = 2 * sum(norm.num_features for norm in ours.values())
+    statistics += sum(buffer.numel() for each in fixed.values() for buffer in each.buffers())
     warn_of_growth(_count_parameters(module) + statistics, _count_parameters(new))
     return new
+
+
+def _for_fitted(path: str, first: Any, last: Any, check: bool) -> tuple[nn.Module, float]:
+    """What replaces a fitted module and ``last``, which may be itself, and its gain for checks."""
+    if isinstance(first, Whitening):
+        new, gain, side = fitted.product(first), 0.0, 1
+    elif last is first:
+        new, side = fitted.convolution(first), first.kernel_size
+        gain = kernel_gain(norms.to_numpy(first.kernel))  # A GPU's convolution may round to TF32.
+    else:
+        new, gain = fitted.convolution(first, last), kernel_gain(norms.to_numpy(last.weight), 0)
+        side = max(new.get_parameter("conv.weight").shape[2:])
+    if check:  # by itself, which needs no data
+        before = nn.Sequential(first) if last is first else nn.Sequential(first, last)
+        batch = stock.made_up_input(first, side=side, like=tree.typical_tensor(before))
+        reference = TorchReference(before, {path: last}, batch)
+        reference.require_same(nn.Sequential(new), {new: Counterpart(last, gain)})
+    return new, gain
 
 
 def _require_affine(path: str, norm: BatchWhitening) -> None:
@@ -136,8 +176,12 @@ def _require_affine(path: str, norm: BatchWhitening) -> None:
         problem = "no values, being on the meta device"
     else:
         problem = tree.extras(norm)
+    _refuse(path, norm, problem)
+
+
+def _refuse(path: str, module: nn.Module, problem: str | None) -> None:
     if problem:
-        raise ValueError(f"No stock module repeats {tree.label(path, norm)}: it has {problem}")
+        raise ValueError(f"No stock module repeats {tree.label(path, module)}: it has {problem}")
 
 
 def _count_parameters(module: nn.Module) -> int:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from bwref._arrays.torch_private import BatchNorm, Dropout, tree_leaves
 from bwref._tools.adapter import Operation
 from bwref.torch._module import BatchWhitening
-from bwref.torch._surgery import tree
+from bwref.torch._surgery import fitted, tree
 
 _READS_ONLY_THE_SHAPE = ("size", "dim", "numel", "getattr")
 
@@ -62,7 +62,7 @@ def public_methods(module: nn.Module) -> list[str]:
         name
         for name, method in inspect.getmembers(type(module), inspect.isfunction)
         if not (name.startswith("_") or hasattr(nn.Sequential, name))
-        and not (method.__module__ or "").startswith("torch.")
+        and not (method.__module__ or "").startswith(("torch.", "bwref."))
         and len(inspect.signature(method).parameters) > 1
     ]
 
@@ -107,8 +107,11 @@ def given_a_mask(traced: Trace) -> set[nn.Module]:
     return {x for node, x in traced.layers.items() if len(node.args) + len(node.kwargs) > 1}
 
 
-def sources(traced: Trace) -> dict[BatchWhitening, nn.Module]:
-    """For each norm, the module that feeds it in all its calls, if nothing else uses that."""
+def sources(traced: Trace) -> dict[nn.Module, nn.Module]:
+    """For each norm, the module that feeds it in all its calls, if nothing else uses that.
+
+    The same for each convolution that can take in the `PatchWhitening` before it.
+    """
     calls = defaultdict(set)
     for node, layer in traced.layers.items():
         calls[layer].add(node)
@@ -126,13 +129,16 @@ def sources(traced: Trace) -> dict[BatchWhitening, nn.Module]:
         return feeder(source) if type(layer) is nn.Identity else source
 
     found = {}
-    for norm in (x for x in calls if isinstance(x, BatchWhitening)):
-        feeders = set(map(feeder, calls[norm]))
+    for reader, nodes in calls.items():
+        feeders = set(map(feeder, nodes))
         layer = traced.layers.get(next(iter(feeders)))
-        if layer is None or feeders != calls[layer] or hidden & {norm, layer}:
+        if layer is None or feeders != calls[layer] or hidden & {reader, layer}:
             continue
-        if traced.used_parameters.isdisjoint(map(id, layer.parameters())):
-            found[norm] = layer
+        is_norm = isinstance(reader, BatchWhitening)
+        if is_norm or fitted.can_merge(layer, reader):
+            changed = layer if is_norm else reader
+            if traced.used_parameters.isdisjoint(map(id, changed.parameters())):
+                found[reader] = layer
     return found
 
 

@@ -1,5 +1,7 @@
 """Which BatchWhitening modules `freeze` may merge into the layer before them.
 
+A convolution that may be merged with the `PatchWhitening` before it counts as a norm here.
+
 Merging changes what that layer gives, so nothing else may use it. Two rules make sure of that:
 
 1. A trace must show that the layer feeds only the norm, and must cover all the code of the module
@@ -17,6 +19,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bwref._arrays.checks import listing
+from bwref.torch._fitted import PatchWhitening
 from bwref.torch._module import BatchWhitening
 from bwref.torch._surgery import graph, stock, tree
 from bwref.torch._surgery.adapter import at_inference, hooked
@@ -40,7 +43,7 @@ class Pairing:
 
     def __init__(self, module: nn.Module, batch: Arguments | None, trusting: bool = False) -> None:
         self._module, self.batch = module, batch
-        self.sources: dict[BatchWhitening, nn.Module] = {}
+        self.sources: dict[nn.Module, nn.Module] = {}
         self.masked: set[nn.Module] = set()
         self._unread: set[nn.Module] = set()  # the modules with code that no trace has covered
         self._shared: set[nn.Module] = set()  # between parts that are traced apart
@@ -122,40 +125,44 @@ class Pairing:
         holders = Counter(x for child in module.children() for x in child.modules())
         self._shared.update(x for x, count in holders.items() if count > 1)
         for child in module.children():
-            if tree.find(child, BatchWhitening):
+            if tree.find(child, (BatchWhitening, PatchWhitening)):
                 self._read(child)
         return traced is not None
 
     def _confirm(self, batch: Arguments) -> None:
         """Keep the pairs in which, in a real run, the norm gets just what the layer has given."""
-        tensors: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        outputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        norms = {*tree.find(self._module, BatchWhitening).values(), *self.sources}
 
         def note_input(norm: nn.Module, input: Tensor, *mask: Any, **named_mask: Any) -> None:
-            tensors[norm].append(input)
+            inputs[norm].append(input)
             if mask or named_mask:
                 self.masked.add(norm)
 
         with (
             at_inference(self._module),
-            hooked(tree.find(self._module, BatchWhitening).values(), before=note_input),
-            hooked(self.sources.values(), after=lambda layer, _, y: tensors[layer].append(y)),
+            hooked(norms, before=note_input),
+            hooked(self.sources.values(), after=lambda layer, _, y: outputs[layer].append(y)),
         ):
             batch.pass_to(self._module)
         self.batch = batch
         self.sources = {
             norm: layer
             for norm, layer in self.sources.items()
-            if tensors[norm] and list(map(id, tensors[norm])) == list(map(id, tensors[layer]))
+            if inputs[norm] and list(map(id, inputs[norm])) == list(map(id, outputs[layer]))
         }
 
     def _confirm_on_made_up_input(self) -> None:
         """Try inputs that suit the module's first layer, until it takes one."""
-        first = next((x for x in self._module.modules() if type(x) in stock.MERGEABLE), None)
+        kinds = (*stock.MERGEABLE, PatchWhitening)
+        first = next((x for x in self._module.modules() if type(x) in kinds), None)
+        like = tree.typical_tensor(self._module) if type(first) is PatchWhitening else None
         # A volume of the largest size would take gigabytes.
         sides = _USUAL_SIDES[:-1] if stock.RANKS.get(type(first)) == 5 else _USUAL_SIDES
         for side in sides:
             with suppress(Exception):  # A user's code may raise anything at the wrong input.
-                return self._confirm(stock.made_up_input(first, side=side))
+                return self._confirm(stock.made_up_input(first, side=side, like=like))
 
 
 def _has_one_path(module: nn.Module) -> bool:

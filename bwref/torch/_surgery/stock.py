@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from bwref._tools.affine import Affine
 from bwref._tools.views import Values
+from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._module import BatchWhitening
 from bwref.torch._surgery.data import Arguments
 from bwref.torch._surgery.norms import to_numpy
@@ -85,10 +86,15 @@ def pointwise(affine: Affine, axis: int, rank: int | None, like: Tensor) -> nn.M
 def made_up_input(
     layer: Any, rank: int | None = None, *, side: int = 1, like: Tensor | None = None
 ) -> Arguments:
-    """Two random examples for a norm or a `MERGEABLE` layer, with maps at least ``side`` long."""
+    """Two random examples for our modules or `MERGEABLE` ones, with maps at least ``side`` long."""
     if isinstance(layer, BatchWhitening):
         shape = [2] * (rank or max(layer.axis + 2, -layer.axis, 2))
         shape[layer.axis] = layer.num_features
+    elif isinstance(layer, Whitening):
+        features, trailing = layer._layouts[0]
+        shape = [2, *features, *[side] * trailing]
+    elif isinstance(layer, PatchWhitening):
+        shape = [2, layer.in_channels, side, side]
     elif isinstance(layer, nn.Linear):
         shape = [2] * ((rank or 2) - 1) + [layer.in_features]
     else:

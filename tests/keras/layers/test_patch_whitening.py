@@ -97,10 +97,34 @@ def test_saves_with_the_model(x, tmp_path):
     assert_close(to_numpy(loaded(x)), whiten_patches(x[:6], x, 3, 2, "pca", 0.1), 1e-5)
 
 
+def frozen_kinds(model, x, expected, tolerance=1e-5, **options):
+    frozen = bwkeras.freeze(model, data=x, **options)
+    assert_close(to_numpy(frozen(x)), to_numpy(expected), tolerance)
+    return [type(layer).__name__ for layer in frozen.layers]
+
+
+def test_freezes_to_a_convolution_that_rounds_only_the_output(x):
+    model = model_of(adapted(far := x + np.float32(1000), 3, 2, dtype="mixed_float16"))
+    kinds = frozen_kinds(model, far, whiten_patches(far, far, 3, 2), 1e-3)
+    assert kinds == ["Normalization", "Conv2D", "Activation"]
+    with pytest.raises(ValueError, match="no statistics yet"):
+        bwkeras.freeze(model_of(PatchWhitening(2)))
+
+
+@pytest.mark.parametrize(("padding", "count"), [("valid", 1), ("same", 2)])
+def test_freeze_merges_it_with_a_convolution_that_does_not_pad(x, padding, count):
+    conv = keras.layers.Conv2D(4, (2, 3), (2, 1), padding, activation="relu")
+    model = model_of(adapted(far := x + np.float32(1000), 2), conv)
+    expected = conv(np.float32(whiten_patches(far, far, 2)))
+    assert frozen_kinds(model, far, expected) == ["Normalization", *["Conv2D"] * count]
+
+
 @pytest.mark.slow
-def test_passes_through_freeze(x):
+def test_freeze_with_a_norm_behind_it(x):
     model = model_of(adapted(x, 2), keras.layers.Conv2D(4, 1), BatchWhitening(method="bn"))
-    assert_close(to_numpy(bwkeras.freeze(model, data=x)(x)), to_numpy(model(x)), 1e-5)
+    model.layers[2].set_weights([weight + 0.5 for weight in model.layers[2].get_weights()])
+    assert frozen_kinds(model, x, y := model(x)) == ["Normalization", "Conv2D"]
+    assert frozen_kinds(model, x, y, to="batch_norm")[0] == "PatchWhitening"
 
 
 @pytest.mark.slow

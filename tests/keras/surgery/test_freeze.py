@@ -107,7 +107,7 @@ def either_keras(request, monkeypatch):
 
     if request.param == "old":
         monkeypatch.setattr(keras.ops, "add", add)
-        monkeypatch.setattr(pointwise, "_MISPLACES_BIASES", True)
+        monkeypatch.setattr(pointwise, "MISPLACES_BIASES", True)
 
 
 @pytest.mark.usefixtures("either_keras")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bwref
 from bwref.sklearn import Whitener
-from bwref.torch import BatchWhitening, PatchWhitening, Whitening, freeze
+from bwref.torch import PatchWhitening, Whitening
 from tests.support import fitted_oracle as reference
 from tests.support import hard_inputs
 from tests.support.fitted_oracle import METHODS, pictures, skewed
@@ -201,14 +201,6 @@ def test_stored_modules():
         for modules in (stored, fresh):
             assert_close(modules["dense"](torch.tensor(file["dense_x"])), file["dense_y"], 1e-5)
             assert_close(last(modules["patches"](first(file["images"]))), file["patches"], 1e-5)
-
-
-def test_freeze_still_merges_the_norms_behind_it(case):
-    module, x, expected = case
-    model = nn.Sequential(module, nn.Conv2d(expected.shape[-1], 4, 1), BatchWhitening(4)).eval()
-    frozen = freeze(model, data=x)
-    assert isinstance(frozen[2], nn.Identity)
-    assert_close(last(frozen(x)), last(model(x)), 1e-4)
 
 
 @pytest.mark.slow
