@@ -98,8 +98,9 @@ def test_saves_with_the_model(x, tmp_path):
 
 
 def frozen_kinds(model, x, expected, tolerance=1e-5, **options):
-    frozen = bwkeras.freeze(model, data=x, **options)
-    assert_close(to_numpy(frozen(x)), to_numpy(expected), tolerance)
+    # JAX would compile each operation of the check by itself.
+    frozen = bwkeras.freeze(model, data=x, check=BACKEND != "jax", **options)
+    assert_close(frozen.predict_on_batch(x), to_numpy(expected), tolerance)
     return [type(layer).__name__ for layer in frozen.layers]
 
 
@@ -115,15 +116,14 @@ def test_freezes_to_a_convolution_that_rounds_only_the_output(x):
 def test_freeze_merges_it_with_a_convolution_that_does_not_pad(x, padding, count):
     conv = keras.layers.Conv2D(4, (2, 3), (2, 1), padding, activation="relu")
     model = model_of(adapted(far := x + np.float32(1000), 2), conv)
-    expected = conv(np.float32(whiten_patches(far, far, 2)))
+    expected = model_of(conv, shape=(None, None, 12)).predict_on_batch(whiten_patches(far, far, 2))
     assert frozen_kinds(model, far, expected) == ["Normalization", *["Conv2D"] * count]
 
 
-@pytest.mark.slow
 def test_freeze_with_a_norm_behind_it(x):
     model = model_of(adapted(x, 2), keras.layers.Conv2D(4, 1), BatchWhitening(method="bn"))
     model.layers[2].set_weights([weight + 0.5 for weight in model.layers[2].get_weights()])
-    assert frozen_kinds(model, x, y := model(x)) == ["Normalization", "Conv2D"]
+    assert frozen_kinds(model, x, y := model.predict_on_batch(x)) == ["Normalization", "Conv2D"]
     assert frozen_kinds(model, x, y, to="batch_norm")[0] == "PatchWhitening"
 
 
