@@ -44,6 +44,7 @@ def convolution(layer: PatchWhitening, name: str, follower: Any = None) -> list[
         whole.strides,
         data_format=data_format,
         activation=follower.activation if follower else None,
+        kernel_initializer="zeros",  # JAX is slow to draw random ones.
         trainable=False,
         dtype=dtype,
     )

@@ -98,8 +98,7 @@ def test_saves_with_the_model(x, tmp_path):
 
 
 def frozen_kinds(model, x, expected, tolerance=1e-5, **options):
-    # JAX would compile each operation of the check by itself.
-    frozen = bwkeras.freeze(model, data=x, check=BACKEND != "jax", **options)
+    frozen = bwkeras.freeze(model, data=x, **options)
     assert_close(frozen.predict_on_batch(x), to_numpy(expected), tolerance)
     return [type(layer).__name__ for layer in frozen.layers]
 
@@ -113,15 +112,19 @@ def test_freezes_to_a_convolution_that_rounds_only_the_output(x):
 
 
 @pytest.mark.parametrize(("padding", "count"), [("valid", 1), ("same", 2)])
-def test_freeze_merges_it_with_a_convolution_that_does_not_pad(x, padding, count):
-    conv = keras.layers.Conv2D(4, (2, 3), (2, 1), padding, activation="relu")
+def test_freeze_merges_it_with_a_convolution_that_does_not_pad(rng, x, padding, count):
+    conv = keras.layers.Conv2D(
+        4, (2, 3), (2, 1), padding, activation="relu", kernel_initializer="zeros"
+    )
     model = model_of(adapted(far := x + np.float32(1000), 2), conv)
+    conv.set_weights([rng.normal(size=weight.shape) for weight in conv.weights])
     expected = model_of(conv, shape=(None, None, 12)).predict_on_batch(whiten_patches(far, far, 2))
     assert frozen_kinds(model, far, expected) == ["Normalization", *["Conv2D"] * count]
 
 
 def test_freeze_with_a_norm_behind_it(x):
-    model = model_of(adapted(x, 2), keras.layers.Conv2D(4, 1), BatchWhitening(method="bn"))
+    conv = keras.layers.Conv2D(4, 1, kernel_initializer="ones")
+    model = model_of(adapted(x, 2), conv, BatchWhitening(method="bn"))
     model.layers[2].set_weights([weight + 0.5 for weight in model.layers[2].get_weights()])
     assert frozen_kinds(model, x, y := model.predict_on_batch(x)) == ["Normalization", "Conv2D"]
     assert frozen_kinds(model, x, y, to="batch_norm")[0] == "PatchWhitening"
