@@ -103,6 +103,7 @@ def frozen_kinds(model, x, expected, tolerance=1e-5, **options):
     return [type(layer).__name__ for layer in frozen.layers]
 
 
+@pytest.mark.slow
 def test_freezes_to_a_convolution_that_rounds_only_the_output(x):
     model = model_of(adapted(far := x + np.float32(1000), 3, 2, dtype="mixed_float16"))
     kinds = frozen_kinds(model, far, whiten_patches(far, far, 3, 2), 1e-3)
@@ -122,6 +123,7 @@ def test_freeze_merges_it_with_a_convolution_that_does_not_pad(rng, x, padding, 
     assert frozen_kinds(model, far, expected) == ["Normalization", *["Conv2D"] * count]
 
 
+@pytest.mark.slow
 def test_freeze_with_a_norm_behind_it(x):
     conv = keras.layers.Conv2D(4, 1, kernel_initializer="ones")
     model = model_of(adapted(x, 2), conv, BatchWhitening(method="bn"))
