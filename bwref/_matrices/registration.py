@@ -4,15 +4,16 @@ import re
 from typing import Any
 
 import numpy as np
+from array_api_compat import numpy as compat_numpy
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import refuse
-from bwref._arrays.namespaces import namespace_of
+from bwref._arrays.namespaces import DefaultNamespace
 from bwref._matrices.methods import BUILT_IN, METHODS, Method, spelling
 from bwref._matrices.methods.correlation import on_correlation
 from bwref._matrices.methods.user import Function, from_functions
 
-_xp = namespace_of(np.zeros(()))
+_xp = DefaultNamespace(compat_numpy, "cpu")
 
 
 def register_method(name: str, whitening: Function, backward: Function | None = None) -> None:
