@@ -27,6 +27,11 @@ _SHARDED = "_fsdp_wrapped_module"
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", _SHARDED)
 
 
+def is_dtensor(x: Any) -> bool:
+    """Whether ``x`` is sharded over a mesh. Importing ``DTensor`` to ask would be slow."""
+    return hasattr(x, "device_mesh")
+
+
 class Module(nn.Module):
     """A module that keeps its buffers from half precision, and sees a state before loading it."""
 
@@ -52,6 +57,18 @@ class Module(nn.Module):
             return x.to(new.device, torch.float32) if narrowed else new
 
         return super()._apply(keeping_digits, recurse)
+
+
+def not_a_view(x: Tensor) -> Tensor:
+    """The same memory as a tensor in its own right. Nothing else may go on to read ``x``.
+
+    A view that is changed in place, as by ``ReLU(inplace=True)``, makes autograd copy its gradient
+    several times and into another layout, which can cost more than the whitening did.
+    """
+    is_eager = not (is_transforming() or torch.jit.is_tracing())
+    if is_eager and type(x) is Tensor and x.requires_grad and is_view(x):
+        return torch.ops.aten._unsafe_view.default(x, x.shape)
+    return x
 
 
 def is_narrow(x: Tensor) -> bool:

@@ -108,7 +108,7 @@ def fill_with_identity(matrices: Tensor, diagonal: float = 1) -> None:
     identity = diagonal * torch.eye(
         matrices.shape[-1], dtype=matrices.dtype, device=matrices.device
     )
-    if hasattr(matrices, "device_mesh"):
+    if torch_private.is_dtensor(matrices):
         from torch.distributed.tensor import distribute_tensor
 
         layout = (matrices.device_mesh, matrices.placements)

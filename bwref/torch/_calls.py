@@ -10,7 +10,7 @@ from torch import Tensor
 from bwref._arrays.checks import check_axis, check_number, refuse
 from bwref._arrays.namespaces import Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, linked_replicas
-from bwref._arrays.torch_private import traceable_sum
+from bwref._arrays.torch_private import not_a_view, traceable_sum
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.plan import plan_for
@@ -99,11 +99,11 @@ class Batch:
     def result(self, y: Any) -> Tensor:
         """The step's output in the input's dtype and memory format."""
         y = (y if y.dtype == self._dtype else y.to(self._dtype)).contiguous()
-        if not self._moved:
-            return y
-        # PyTorch has no channels-last format for sequences, where `view` expects the plain one.
-        y = y.movedim(-1, self._axis)
-        return y if y.ndim > 3 else y.contiguous()
+        if self._moved:
+            y = y.movedim(-1, self._axis)
+            # PyTorch has no channels-last format for sequences, where `view` expects the plain one.
+            y = y if y.ndim > 3 else y.contiguous()
+        return not_a_view(y)
 
 
 def train(

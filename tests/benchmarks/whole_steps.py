@@ -82,7 +82,7 @@ def on_torch(network, group_size, *, compiled=False):
         else:
             linear, norm = nn.Linear(inputs, width, bias=False), nn.BatchNorm1d(width)
         norm = BatchWhitening(width, group_size=group_size) if group_size else norm
-        stack += [linear, norm, nn.ReLU()]
+        stack += [linear, norm, nn.ReLU(inplace=True)]
     stack += [nn.AdaptiveAvgPool2d(1), nn.Flatten()] if network.has_images else []
     model = nn.Sequential(*stack, nn.Linear(width, CLASSES)).to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM, fused=True)

@@ -10,7 +10,7 @@ import torch
 import bwref
 from bwref._batch import plan
 from bwref._passes.cpu import library
-from bwref.torch import BatchWhitening
+from bwref.torch import BatchWhitening, InstanceWhitening, SwitchableWhitening
 from tests.support import oracle
 from tests.support.oracle import DEFAULT, assert_close
 
@@ -52,6 +52,20 @@ def test_a_step_makes_300_calls_at_most_and_is_7_frames_from_its_first_product()
     first = next(stack for stack in stacks if stack[0] is library.Call.run.__code__)
     ours = [code.co_name for code in first if Path(code.co_filename).is_relative_to(PACKAGE)]
     assert len(ours) <= 7, ours
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", [BatchWhitening, InstanceWhitening, SwitchableWhitening])
+def test_an_activation_in_place_adds_no_copy_to_the_backward_pass(kind, training, layout):
+    module = kind(6, group_size=4).train(training)
+    x = torch.randn(4, 6, 3, 3).contiguous(memory_format=layout).requires_grad_()
+    y = module(x).relu_()
+    assert y.grad_fn.name() == "ReluBackward0"  # For a view it is a strided copy around that.
+    assert y.is_contiguous(memory_format=layout)
+    dy = torch.randn_like(y)
+    [found], [expected] = (torch.autograd.grad(each, x, dy) for each in (y, module(x).relu()))
+    assert torch.equal(found, expected)
 
 
 def test_a_plan_is_reused_until_the_settings_the_shape_or_the_switch_change(rng, monkeypatch):
