@@ -84,7 +84,7 @@ class Groups:
         blocks = xp.reshape(matrices, (wider.count, per_block, size, 1, size))
         spread = blocks * xp.identity(per_block, matrices)[:, None, :, None]
         wide = xp.reshape(spread, (wider.count, per_block * size, per_block * size))
-        return wide[:, : wider.size, : wider.size]
+        return _cropped(wide, wider.shape)
 
     def from_block_diagonal(self, xp: Namespace, matrices: Array, wider: "Groups") -> Array:
         """Take these groups' matrices from the diagonals of those of the ``wider`` groups."""
@@ -94,4 +94,9 @@ class Groups:
         matrices = xp.pad_to(matrices, (wider.count, per_block * size, per_block * size))
         blocks = xp.reshape(matrices, (wider.count, per_block, size, per_block, size))
         kept = xp.sum(blocks * xp.identity(per_block, matrices)[:, None, :, None], axis=3)
-        return xp.reshape(kept, (wider.count * per_block, size, size))[: self.count, ...]
+        return _cropped(xp.reshape(kept, (wider.count * per_block, size, size)), self.shape)
+
+
+def _cropped(stack: Array, shape: tuple[int, int, int]) -> Array:
+    # PyTorch's batched gradients refuse a slice that takes everything.
+    return stack if tuple(stack.shape) == shape else stack[: shape[0], : shape[1], : shape[2]]

@@ -131,7 +131,7 @@ class TorchNamespace(DefaultNamespace):
     def run_step(
         self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any
     ) -> tuple[Any, T]:
-        if hasattr(x, "device_mesh"):
+        if torch_private.is_dtensor(x):
             from torch.distributed.tensor import Replicate
 
             # A DTensor cannot be cut into groups, or multiplied, unless it is sharded by example.
@@ -183,7 +183,10 @@ class TorchNamespace(DefaultNamespace):
         # Products read parts of rows where they lie, but each would copy parts of planes anew.
         return [part.contiguous() if x.ndim > 2 else part for part in x.split(lengths, dim=1)]
 
-    # array-api-compat's own of these three fail under `vmap`, or on batched gradients.
+    # array-api-compat's own of these four fail under `vmap`, or on batched gradients.
+
+    def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return torch.cat(list(arrays), axis)
 
     def diagonal(self, matrices: Array) -> Array:
         return matrices.diagonal(0, -2, -1)
@@ -229,9 +232,7 @@ class TorchNamespace(DefaultNamespace):
 
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         (a, b), *others = terms
-        if hasattr(
-            a, "device_mesh"
-        ):  # A DTensor's product may be a partial sum, which is read-only.
+        if torch_private.is_dtensor(a):  # Its product may be a partial sum, which is read-only.
             return sum((self.matmul(*term) for term in terms), 0 if bias is None else bias)
         if a.ndim != b.ndim or a.ndim > 3 or self._widens:
             return super().affine(terms, bias)

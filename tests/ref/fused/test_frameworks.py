@@ -83,15 +83,16 @@ def test_a_step_is_seven_calls_on_pytorchs_threads_and_saves_no_copy(rng):
     assert {each.data_ptr() for each in saved if each.numel() > 32 * 32} == {x.data_ptr()}
 
 
-def test_a_batched_upstream_gradient(x):
+@pytest.mark.parametrize("group_size", [None, 3, 4], ids=["whole", "equal", "ragged"])
+def test_a_batched_upstream_gradient(x, group_size):
     tensor, dys = torch.tensor(x, requires_grad=True), torch.randn(2, 40, 6)
-    y = whiten(tensor)
+    settings = {"iterations": 2, "group_size": group_size}
+    y = bwref.whiten(tensor, "itn", **settings)
     [legacy] = torch.autograd.grad(y, tensor, dys, is_grads_batched=True, retain_graph=True)
     mapped = torch.func.vmap(lambda dy: torch.autograd.grad(y, tensor, dy)[0])(dys)
     for dxs in (legacy, mapped):
-        oracle.assert_gradient(
-            dxs[1], oracle.loss_near(x, dys[1].numpy(), "itn", iterations=2), x, 1e-4
-        )
+        loss = oracle.loss_near(x, dys[1].numpy(), "itn", **settings)
+        oracle.assert_gradient(dxs[1], loss, x, 1e-4)
 
 
 @pytest.mark.parametrize("method", [DEFAULT, "zca"])
