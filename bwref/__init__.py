@@ -30,6 +30,7 @@ from bwref._matrices.moments import Moments
 from bwref._matrices.registration import register_method
 from bwref._variants.functions import group_whiten, instance_whiten
 from bwref._variants.transfer import transfer
+from bwref._version import __version__ as __version__
 
 __all__ = [
     "Disturbance",

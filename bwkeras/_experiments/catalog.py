@@ -1,6 +1,6 @@
 """What the experiments offer, by name. It imports nothing, so that `--help` can list it at once."""
 
-DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10")
+DATA_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 DEFAULT_IMAGE_SIDE = 64
 
 WIDTHS = {"mlp": 256, "vgg": 64, "resnet18": 64, "resnet50": 64}

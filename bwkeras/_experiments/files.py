@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import keras
 
+import bwref
 from bwkeras._experiments.errors import UserError
 
 Json = dict[str, Any]
@@ -23,7 +23,7 @@ def versions() -> dict[str, str]:
     modules = ("keras", keras.backend.backend(), "numpy")
     return {
         "python": platform.python_version(),
-        "batch-whitening": version("batch-whitening"),
+        "batch-whitening": bwref.__version__,
         **{name: import_module(name).__version__ for name in modules},
     }
 

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import io
+import json
 import pickle
 import pickletools
 import re
@@ -78,7 +79,8 @@ def test_results_keep_their_fields(core):
 def test_a_report_shows_and_saves_as_it_did():
     report = load("bwkeras")["Report"]
     assert type(report) is bwkeras.Report
-    assert report.to_json() == (FOLDER / "report.json").read_text("utf-8")
+    stored = json.loads((FOLDER / "report.json").read_bytes())
+    assert json.loads(report.to_json()) == {**stored, "version": "0.1.0"}
     assert f"{report}\n" == (FOLDER / "report.txt").read_text("utf-8")
 
 

@@ -22,6 +22,7 @@ from bwref._tools.comparison.runs import (
     direction,
     final_score,
 )
+from bwref._version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,6 +51,7 @@ class Comparison:
             ``diverged`` and ``test_score``, and by epoch its ``scores`` and the ``steps`` and
             ``seconds`` so far.
         interrupted: Whether a ``KeyboardInterrupt`` ended the comparison early.
+        version: That of the library which made the comparison.
 
     Fields of best:
         rate_factor: The multiple of the model's learning rate.
@@ -91,6 +93,7 @@ class Comparison:
     notes: tuple[str, ...]
     runs: tuple[Run, ...]
     interrupted: bool
+    version: str = "0.1.0"  # whose pickles lack this field
 
     def __repr__(self) -> str:
         parts = ["\n".join([title, *tables.plain(rows)]) for title, rows in self._tables()]
@@ -174,9 +177,8 @@ def conclude(
     winner, advice = verdict.judge(trials, best, metric, higher)
     edges = verdict.edges(runs, best, None if interrupted else max_extra_rates)
     advice = " ".join([advice, *edges])
-    return Comparison(
-        model, metric, higher, best, target, winner, advice, tuple(notes), runs, interrupted
-    )
+    findings = (best, target, winner, advice, tuple(notes), runs)
+    return Comparison(model, metric, higher, *findings, interrupted, __version__)
 
 
 def _score(value: float) -> str:

@@ -40,6 +40,7 @@ class Report:
         layers: One entry for each call of a norm layer, in the order of the calls.
         notes: What was left out, and why.
         max_noise: The largest relative SND that the suggestions allowed.
+        version: That of the library which made the report.
 
     Fields of layers:
         name: The layer's path in the model. ``method``, ``group_size`` and ``features`` are its
@@ -73,7 +74,9 @@ class Report:
     num_batches: int
     layers: tuple[LayerReport, ...]
     notes: tuple[str, ...]
-    max_noise: float = 0.25  # what version 0.1 went by, whose pickles lack this field
+    # The pickles of version 0.1 lack these two fields.
+    max_noise: float = 0.25
+    version: str = "0.1.0"
 
     def __repr__(self) -> str:
         return "\n\n".join([self._title, *map(sections.as_text, self._sections)])

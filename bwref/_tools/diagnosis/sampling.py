@@ -13,6 +13,7 @@ from bwref._tools.checking import rounding
 from bwref._tools.diagnosis import advice, findings
 from bwref._tools.diagnosis.observer import MAX_FEATURES, Observer
 from bwref._tools.diagnosis.report import Report
+from bwref._version import __version__
 
 _MAX_PROBE_EXAMPLES = 16
 _EXAMPLES_FOR_MOMENTS = 2048
@@ -88,7 +89,8 @@ def diagnose(
     ]
     if not layers:
         raise ValueError(f"No layer of {name!r} could be measured. {' '.join(notes)}")
-    return Report(name, batch_size, count, tuple(layers), tuple(notes), advice.MAX_NOISE)
+    found = (tuple(layers), tuple(notes))
+    return Report(name, batch_size, count, *found, advice.MAX_NOISE, __version__)
 
 
 def _batches(

@@ -125,8 +125,8 @@ def compare(
         "there are. Return a score for each example to have it measured.": any(
             trial.standard_error for trial in trials
         ),
-        "Only the end of each run was scored. For the steps and seconds to bn's best, put a "
-        "`yield` after each epoch of `train`.": not has_curves,
+        "Each run was scored only once. For the steps and seconds to bn's best, `train` must "
+        "`yield` several times, such as after each epoch.": not has_curves,
         "No learning rate of a `torch.optim` optimizer was seen, so the rates shown are the "
         "factors. Without such an optimizer, each epoch counts as one step.": not rates,
         "All seeds gave the same scores, so they count as one. Does `train` set a seed of its "

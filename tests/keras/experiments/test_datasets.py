@@ -52,7 +52,9 @@ class TestNamed:
         assert sorted(found) == sorted(expected)
         assert len(data.test) == pytest.approx(0.2 * 1797, abs=5)
 
-    @pytest.mark.parametrize("name", ["mnist", "fashion-mnist", "fashion_mnist", "cifar10"])
+    @pytest.mark.parametrize(
+        "name", ["mnist", "fashion-mnist", "fashion_mnist", "cifar10", "cifar100"]
+    )
     def test_keras_datasets(self, name, monkeypatch):
         # CIFAR-10's labels come as a column.
         arrays = (X[:21], Y[:21, None]), (X[21:], Y[21:, None])

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import time
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -98,6 +99,7 @@ def test_a_plain_loop_and_one_number():
     assert (result.winner, result.best["zca"].score) == ("zca", pytest.approx(0.4**6, rel=1e-3))
     assert result.best["zca"].steps_to_target is result.best["zca"].seconds_to_target is None
     assert all(word in str(result) for word in ("`yield`", "one number"))
+    assert result.version == metadata.version("batch-whitening")
 
 
 def test_a_loop_without_an_optimizer():

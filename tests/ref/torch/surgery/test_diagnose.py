@@ -2,6 +2,7 @@
 
 import copy
 import json
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -43,7 +44,8 @@ def test_a_loader_of_dicts_is_measured_and_nothing_is_changed(images):
     assert first.condition_before == pytest.approx(np.linalg.cond(covariance), rel=0.1)
     assert (first.dropout_shift, first.shift_cause) == (pytest.approx(1), "statistics")
     assert (second.dropout_shift, second.shift_cause) == (pytest.approx(2, rel=0.15), "dropout")
-    assert json.loads(report.to_json())["model"] == "Classifier"
+    saved = json.loads(report.to_json())
+    assert (saved["model"], saved["version"]) == ("Classifier", metadata.version("batch-whitening"))
     assert_state(model, state)
     assert [x.training for x in model.modules()] == [False, False, True, False]
     np.testing.assert_equal(global_random_state(), generators)
