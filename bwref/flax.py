@@ -45,7 +45,9 @@ class BatchWhitening(nnx.Module):
     In training, each group of features is whitened by the batch's own statistics:
     ``y = W G (x − mean) + bias``, where G is the method's whitening matrix of the group's
     covariance. After ``eval()``, running averages stand in. They are the ``nnx.BatchStat``
-    variables ``mean`` and, by the name of the estimate, ``covariance`` or ``whitening``.
+    variables ``mean`` and, by the name of the estimate, ``covariance`` or ``whitening``. For a
+    ``-cor`` or a registered method, the state has a key such as ``covariance_itn_cor``, and a
+    ``method_stamp``, so that a module with another method refuses it.
 
     Args:
         num_features: The length of the feature axis.

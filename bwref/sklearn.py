@@ -65,7 +65,8 @@ class Whitener(TransformerMixin, BaseEstimator):
         n_components: How many principal components to keep, or, between 0 and 1, what share of the
             variance. PCA gives that many columns, and the other methods one for each feature.
         epsilon: The ridge on the diagonal of the covariance.
-        ddof: The covariance's divisor is the number of samples less this. ``PCA`` uses 1.
+        ddof: The covariance's divisor is the number of samples less this. With 1, ``"pca"`` equals
+            ``PCA(whiten=True)`` up to each column's sign.
         shrinkage: The weight of a multiple of the identity in the covariance, from 0 to 1, or
             ``"ledoit-wolf"`` to estimate it.
         center: Whether to subtract the mean. If not, the second moment about zero is whitened.

@@ -18,6 +18,19 @@ _COMMANDS = {
     "reproduce": "Rerun a figure or table of the papers, and check their claims against its "
     "numbers.",
 }
+_DETAILS = {
+    "train": "As in the paper, all norms get the same initial weights, batches and constant rate. "
+    "That overstates whitening's lead, so choose a norm with compare. The norms have a momentum of "
+    "0.9, and an epsilon of 1e-5 for bn, itn and itn-cor, or else 1e-3. Every batch is full. The "
+    "files are written after each norm, and one that diverges does not stop the others. A saved "
+    "model maps the training set's range to [-1, 1], and returns logits in the order of the "
+    "classes in results.json. Subtract any input_shift given there from its input. The errors and "
+    "accuracies there are fractions.",
+    "reproduce": "A run is trained again only if you delete its folder under --runs. After an "
+    "interruption, the same command goes on from the last epoch. At the paper's scale, the ResNets "
+    "need ImageNet in the folders train/CLASS and val/CLASS. TensorFlow and JAX train on all GPUs, "
+    "and PyTorch on one, in mixed_bfloat16 if they have that type.",
+}
 _NORMS = (
     "METHOD or METHOD-GROUPSIZE, where METHOD is bn, pca, zca, cd, itn, pca-cor, zca-cor or itn-cor"
 )
@@ -38,7 +51,9 @@ def build() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     adders = (_add_compare, _add_train, _add_diagnose, _add_reproduce)
     for (name, summary), add_flags in zip(_COMMANDS.items(), adders, strict=True):
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=_DETAILS.get(name)
+        )
         command.set_defaults(command=name)
         add_flags(command)
     return parser

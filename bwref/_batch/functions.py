@@ -118,6 +118,7 @@ def whitening_matrix(covariance: Any, method: str, *, iterations: int = 5) -> An
     With ``Σ = D Λ Dᵀ = L Lᵀ``, G is ``diag(Σ)^(-1/2)`` for BN, ``Λ^(-1/2) Dᵀ`` for PCA,
     ``D Λ^(-1/2) Dᵀ`` for ZCA and ``L⁻¹`` for Cholesky. ItN takes ``iterations`` Newton steps
     towards ZCA's. A ``-cor`` method is its namesake's G of the correlation matrix, times BN's.
+    PCA's eigenvalues descend, and each eigenvector's first entry of largest magnitude is positive.
 
     Args:
         covariance: Symmetric positive definite matrices, of shape (..., g, g). No ε is added, but

@@ -44,7 +44,8 @@ def fit_whitening(
         ddof: Subtracted from m in the divisor. The output has variance 1 under the same ``ddof``.
         shrinkage: α, from 0 to 1, or ``"ledoit-wolf"`` to estimate it.
         center: Whether to subtract the mean. If not, x stands for xc, so the transform is linear
-            and the second moment about zero becomes the identity.
+            and the second moment about zero becomes the identity, as aligning EEG recordings or
+            compressing a layer by its activations needs.
 
     Raises:
         ValueError: If the data hold NaN or infinity, differ in their features, or have fewer than
@@ -56,7 +57,8 @@ def fit_whitening(
         largest. Features of unlike scales are standardized for this, so that no unit hides a
         feature. The data's rounding is that of its dtype, and in a stream of several dtypes each
         counts by its share of the samples. Float32 data of more than 256 features is multiplied in
-        float32, so convert it to float64 to resolve its weakest directions.
+        float32, so convert it to float64 to resolve its weakest directions. ZCA and PCA take a
+        feature for constant if it deviates about 10¹⁴ times less than the median one.
 
     Limits:
         ``min(m, d) · d`` may be at most 2²⁸. Masked entries and sparse matrices are refused. No

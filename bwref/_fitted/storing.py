@@ -19,7 +19,10 @@ from bwref._fitted.axes import Layout
 from bwref._fitted.options import Options
 
 FORMAT = 2
-"""The version of what is pickled or saved. Every release must read all earlier ones."""
+"""The version of what is pickled or saved. Every release must read all earlier ones.
+
+A pickle names no private module. Format 2 added the option ``center``.
+"""
 
 _MAX_TEXT = 2**16
 """Bytes for the header, or for what NumPy writes in front of an array."""

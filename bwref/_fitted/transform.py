@@ -102,6 +102,16 @@ class WhiteningTransform:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the transform to an ``.npz`` file, which holds no pickle.
 
+        Its ``header`` is JSON, with the ``kind``, the ``format``, the fit's ``options``, ``count``,
+        ``rank``, ``shrinkage``, ``feature_shape``, and the number of ``trailing_axes`` after the
+        features. The rest is float64: the flat ``mean`` and ``variances``, the map of centred rows
+        x under keys that start with ``whitening_``, and the map back under ``coloring_``. The rest
+        of a map's keys tell which of three forms it has::
+
+            x @ matrix
+            x @ first @ second.T
+            ((z @ basis * excess) @ basis.T + z * rest) * after, for z = x * before
+
         Args:
             path: The file, to which no suffix is added. If saving fails, an earlier file stays.
         """
@@ -112,7 +122,8 @@ class WhiteningTransform:
         """The transform that `save` wrote. Nothing in the file is run.
 
         Raises:
-            ValueError: If the file is damaged, holds something else, or is in a later format.
+            ValueError: If the file is damaged or compressed, holds something else, is in a later
+                format, or has an array of over 2²⁸ entries.
         """
         transform = cls.__new__(cls)
         transform.__setstate__(storing.read(path))

@@ -23,14 +23,20 @@ def register_method(name: str, whitening: Function, backward: Function | None = 
     with ``"-cor"`` appended runs it on standardized features. Saved models hold only the name, so
     register it again before loading one. :doc:`/reference/methods` lists what ``xp`` offers.
 
+    ``xp.linalg.eigh`` raises eigenvalues within rounding of zero to a small positive number. Its
+    backward pass moves tied ones slightly apart, which gives an approximate gradient in place of
+    NaN. Second derivatives work with or without ``backward``. The functions are not fused: they
+    run one operation at a time unless the framework compiles them.
+
     Args:
         name: Words of letters and digits, joined by ``-`` or ``_``. It can be registered again, as
             when a notebook's cell is rerun, only for a function that gives the same matrices.
         whitening: ``(xp, covariance) -> G``, for a stack (..., g, g) of any size g. The covariances
-            hold the ridge, and are positive definite. G must depend on nothing else.
+            hold the ridge, are positive definite, and are float64 where the device has it. G has
+            their shape and dtype, and must depend on nothing else.
         backward: ``(xp, covariance, G, dG) -> dΣ``, where dX is a loss's gradient with respect to
-            X. Only the symmetric part of dΣ counts. With None, the framework differentiates
-            ``whitening``, and `whiten_vjp` refuses NumPy arrays.
+            X. Only the symmetric part of dΣ counts. With None, the framework runs ``whitening``
+            again to differentiate it, and `whiten_vjp` refuses NumPy arrays.
 
     Raises:
         ValueError: If the name is taken, or if a trial on small NumPy matrices finds a wrong shape,

@@ -1,4 +1,8 @@
-"""The passes over the activations. This is the one place that chooses an implementation."""
+"""The passes over the activations. This is the one place that chooses an implementation.
+
+To add kernels, write a package beside ``cpu`` with a `Runner`, and import it in `choose` on first
+use. For inputs that it leaves out, return the reason. ``tests/support/fused.py`` has its checks.
+"""
 
 import os
 from collections.abc import Callable
@@ -68,8 +72,6 @@ def choose(
     narrow: bool = False,
 ) -> Choice:
     """The fastest implementation for arrays of ``dtype`` that lie where ``x`` does.
-
-    To add an implementation, write a package beside ``portable``, and import it here on first use.
 
     Args:
         width: The side of the matrices that are multiplied.

@@ -63,7 +63,13 @@ class BatchWhitening(RunningNorm):
         ``running_mean`` has shape (d,), and the running matrices (groups, g, g), as in
         `bwref.RunningState`. ``num_batches_tracked`` does not count an empty or non-finite batch,
         which changes no statistic. The name of a last buffer, such as ``method_itn_cor``, records
-        the method. A checkpoint of another method or estimate is refused.
+        the method. A checkpoint of another method or estimate is refused, even with
+        ``strict=False``. A coloring's ``weight`` holds matrices, so reset it with
+        ``reset_parameters()``, and do not fill it with ones as for a batch norm.
+
+    Inference:
+        G is kept until the statistics change. Checking for that makes the host wait for a GPU, so
+        there it is kept only while gradients are off. For serving, use `freeze`.
 
     Export:
         ``torch.onnx.export(module, ...)`` writes G as a constant, since ONNX cannot decompose a

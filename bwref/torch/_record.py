@@ -1,7 +1,8 @@
 """How a module's state names its method: by a buffer such as ``method_itn_cor``.
 
 The name says it all, and the value means nothing. So the record survives whatever casts, averages
-or broadcasts a state's values, and it fits formats that hold only tensors.
+or broadcasts a state's values, and it fits formats that hold only tensors. Format 1, which
+fixes the other keys and a pickled module's attributes, has no record.
 """
 
 import warnings

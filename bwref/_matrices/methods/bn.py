@@ -10,6 +10,7 @@ def forward(xp: Arithmetic, covariance: Array, iterations: int) -> tuple[Array, 
 
 
 def backward(xp: Arithmetic, d_whitening: Array, gains: Array) -> Array:
+    """``dΣ = −½ diag(dG) G³``."""
     # Factor by factor, since the cube alone can leave float32's range.
     return xp.diagonal_matrix(-0.5 * xp.diagonal(d_whitening) * gains * gains * gains)
 

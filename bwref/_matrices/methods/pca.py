@@ -36,6 +36,7 @@ def forward(xp: Namespace, covariance: Array, iterations: int) -> tuple[Array, S
 
 
 def backward(xp: Namespace, d_whitening: Array, spectrum: Spectrum) -> Array:
+    """Through ``dD = dGᵀ Λ^(-1/2)`` and ``dλᵢ = −½ (Dᵀ dD)ᵢᵢ / λᵢ``."""
     values, vectors = eigenpairs(xp, spectrum)
     d_whitening = xp.cast(d_whitening, vectors.dtype)
     d_vectors = xp.matrix_transpose(d_whitening / xp.sqrt(values)[..., None])

@@ -66,7 +66,7 @@ def freeze(
         layer alone. So the layers that such a class holds, directly or in containers, are not
         merged. Those inside its other parts are, and it must not call them alone. A warning tells
         of each case. With ``to="batch_norm"`` the first case is an error, unless ``check=False``
-        says that those layers are never used alone.
+        says that those layers are never used alone. The first norm of timm's ResNet needs that.
 
     Example:
         >>> from torch import nn
