@@ -120,6 +120,14 @@ def cpu_rounds_products() -> bool:
     return precision == "bf16" or bool(precision == "tf32" and torch.cpu._is_amx_fp16_supported())
 
 
+def convolves_exactly(x: Tensor) -> bool:
+    """Whether a convolution of ``x`` would run now, on a CPU, and with no factor rounded."""
+    onednn = torch.backends.mkldnn
+    is_full = onednn.is_available() and onednn.conv.fp32_precision in ("none", "ieee")
+    is_eager = not (is_transforming() or torch.jit.is_tracing())
+    return bool(x.is_cpu and is_full and is_eager and not torch.is_autocast_enabled("cpu"))
+
+
 def in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
 

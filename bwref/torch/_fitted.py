@@ -93,6 +93,7 @@ class PatchWhitening(_FittedModule):
     It takes (images, channels, height, width), adds no padding, and gives
     ``out_channels = kernel_size² · in_channels`` channels. It does not train: call `adapt` or load
     a state before you use it. Its buffers and arithmetic stay in float32, as `Whitening`'s do.
+    The output has the input's memory format.
 
     Args:
         in_channels: The number of channels in an image.
@@ -190,4 +191,11 @@ def _apply_transform(layouts: tuple[Any, ...], x: Tensor, weights: Sequence[Tens
 
 @torch.compiler.allow_in_graph
 def _apply_patches(size: int, stride: int, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    return Patches(size, stride, channels_first=True).apply(namespace_of(x), x, weights)
+    patches, (center, kernel, bias) = Patches(size, stride, channels_first=True), weights
+    if not torch_private.convolves_exactly(x):
+        y: Tensor = patches.apply(namespace_of(x), x, weights)
+        return y.contiguous(memory_format=torch.channels_last) if x.stride(1) == 1 else y
+    # That product takes twice as long.
+    patches.channels("input", tuple(x.shape), len(center))
+    kernel = kernel.permute(3, 2, 0, 1).contiguous()
+    return torch.conv2d(x - center[:, None, None], kernel, bias, stride)

@@ -84,6 +84,16 @@ def test_patches_equal_the_definition(rng, images, method, size, stride):
     assert_close(last(module(first(new))), expected, 1e-5)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("autocast", [False, True], ids=["convolution", "product"])
+def test_patches_keep_the_memory_format(images, layout, autocast):
+    module = PatchWhitening(3, 3, 2).adapt(first(images))
+    with torch.autocast("cpu", enabled=autocast):
+        y = module(first(images).float().contiguous(memory_format=layout))
+    assert y.is_contiguous(memory_format=layout)
+    assert_close(last(y), reference.whiten_patches(images, images, 3, 2), 1e-5)
+
+
 @pytest.mark.parametrize("method", ["zca", "pca"])
 def test_fewer_patches_than_values(images, method):
     x = first(images[:1, :3, :3])
