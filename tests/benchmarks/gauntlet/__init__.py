@@ -1,1 +1,0 @@
-"""Whitening against a tuned batch norm, on real tasks."""
