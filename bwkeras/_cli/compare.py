@@ -12,7 +12,7 @@ from bwkeras._cli.parser import UsageError
 from bwkeras._comparison.compare import compare
 from bwkeras._experiments import datasets, example, files
 from bwkeras._experiments.errors import UserError
-from bwref.internal import DEFAULT_METHOD
+from bwref.internal import comparison
 
 _FILES = ("comparison.json", "comparison.png")
 
@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         }
     if arguments.layers:
         layers = arguments.layers[0] if len(arguments.layers) == 1 else arguments.layers
-        for candidate in settings.setdefault("candidates", {DEFAULT_METHOD: {}}).values():
+        settings["candidates"] = comparison.checked_candidates(settings.get("candidates"), "layers")
+        for candidate in settings["candidates"].values():
             candidate["layers"] = layers
     name = arguments.model.stem if arguments.model else "example"
     folder = output.folder(arguments, f"{name}-comparison")

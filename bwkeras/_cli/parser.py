@@ -77,7 +77,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=_norm,
-        help=f"the candidates, each {_NORMS} (default: itn-cor-64)",
+        help=f"the candidates, each {_NORMS} (default: itn-cor-16)",
     )
     parser.add_argument(
         "--layers",
@@ -232,7 +232,7 @@ def _add_reproduce(parser: argparse.ArgumentParser) -> None:
         default="small",
         help="minutes on a CPU, or the paper's settings and data (default: small)",
     )
-    add("--data", help="as for train (default: fashion-mnist, or the paper's)")
+    add("--data", help="as for train (default: the recipe's, which --list shows)")
     add("--seeds", type=_integer(1), metavar="N", help="how many seeds, counting up from --seed")
     add("--steps", type=_integer(1), metavar="N", help="a trial: stop each run after N steps")
     add(

@@ -45,8 +45,9 @@ def compare(
         validation_data: Likewise. It is scored after each epoch, and chooses the rates.
         epochs: Of each run.
         batch_size: For arrays, 32 by default. Batches keep their own.
-        candidates: For each name, arguments for `convert`. The default is ``{"itn-cor": {}}``, and
-            ``"ends"`` is short for ``{"ends": {"layers": "ends"}}``. The model as given always
+        candidates: For each name, arguments for `convert`. The default whitens every norm in
+            groups of 16, as ``{"itn-cor-16": {"group_size": 16}}``, and ``"ends"`` only the first
+            and the last. One that would replace no norm is refused. The model as given always
             runs, as ``"bn"``.
         rate_factors: What to multiply the learning rate, or its whole schedule, by. A single
             factor compares the norms at that rate, and tunes nothing.

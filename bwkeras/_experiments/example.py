@@ -10,7 +10,8 @@ from sklearn.feature_extraction.image import extract_patches_2d
 DESCRIPTION = (
     "An MLP learns to remove noise from 8 × 8 patches of scikit-learn's two photographs (by "
     "danielbuechele\nand vultilion, CC BY 2.0). Other parts of them validate it. Each norm gets "
-    "every learning rate."
+    "every learning rate.\nThis is a favourable case: the pixels are very correlated, and the "
+    "schedule is short."
 )
 _SIDE, _STRIP, _NOISE = 8, 32, 0.1
 

@@ -8,6 +8,12 @@ from bwref._matrices.methods import METHODS
 
 DEFAULT_METHOD = "itn-cor"
 
+ADVISED_GROUP_SIZE = 16
+"""What the manual and the tools advise. Larger groups gain too little to pay for their time.
+
+The layers' own default stays 64, since the shapes of stored weights depend on it.
+"""
+
 _UNNAMED_DEFAULT = "itn"
 _UNNAMED_METHODS = ("bn", "pca", "zca", "cholesky", "itn")
 """The methods that weights without a method's name can have been trained with."""

@@ -29,6 +29,7 @@ _IMAGENET: Json = {
 }
 _GAN: Json = {
     **_SMALL,
+    "data": "cifar10",
     "loss": "hinge",
     "batch_size": 64,
     "features": "classifier",
@@ -37,7 +38,6 @@ _GAN: Json = {
 }
 _CIFAR_GAN: Json = {
     **_PAPER,
-    "data": "cifar10",
     "image_size": 32,
     "steps": 1000,
     "group_size": 64,
@@ -72,6 +72,7 @@ ESTIMATION = (
 VGG = (
     {
         **_CONVOLUTIONAL,
+        "data": "cifar10",
         "width": 8,
         "image_size": 16,
         "group_sizes": [16],
@@ -83,7 +84,6 @@ VGG = (
     },
     {
         **_PAPER,
-        "data": "cifar10",
         "width": 64,
         "image_size": 32,
         "batch_size": 256,

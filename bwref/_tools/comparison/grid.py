@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from bwref._arrays.checks import refuse
-from bwref._batch.defaults import DEFAULT_METHOD
+from bwref._batch.defaults import ADVISED_GROUP_SIZE, DEFAULT_METHOD
 from bwref._tools.adapter import ENDS
 from bwref._tools.comparison.runs import BASELINE, Epoch, Trial, best_of_each, by_factor, direction
 
@@ -24,18 +24,20 @@ def checked_factors(rate_factors: Any) -> list[float]:
     return sorted(set(map(float, factors)))
 
 
-def checked_candidates(candidates: Any, selector: str) -> dict[str, Mapping[str, Any]]:
+def checked_candidates(candidates: Any, selector: str) -> dict[str, dict[str, Any]]:
     """For each name, the arguments of `convert`, of which ``selector`` chooses the norms."""
+    advised = {"group_size": ADVISED_GROUP_SIZE}
+    if candidates is None:
+        return {f"{DEFAULT_METHOD}-{ADVISED_GROUP_SIZE}": advised}
     if isinstance(candidates, str) and candidates == ENDS:
-        return {ENDS: {selector: ENDS}}
-    candidates = {DEFAULT_METHOD: {}} if candidates is None else candidates
+        return {ENDS: {selector: ENDS, **advised}}
     well_formed = isinstance(candidates, Mapping) and all(
         isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
     )
     if not (well_formed and candidates) or BASELINE in candidates:
         allowed = "'ends', or a dict from names, other than 'bn', to dicts of `convert`'s arguments"
         raise refuse("candidates", candidates, allowed)
-    return dict(candidates)
+    return {name: dict(arguments) for name, arguments in candidates.items()}
 
 
 def nothing_to_compare(name: str, selector: str) -> ValueError:

@@ -80,7 +80,7 @@ class Comparison:
         >>> pair = (np.random.default_rng(0).normal(size=(96, 2)),) * 2
         >>> result = bwkeras.compare(model, pair, pair, epochs=1, rate_factors=[1], verbose=False)
         >>> result.metric, result.rises, list(result.best), len(result.runs)
-        ('mae', False, ['bn', 'itn-cor'], 2)
+        ('mae', False, ['bn', 'itn-cor-16'], 2)
     """
 
     model: str

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bwref._batch.defaults import DEFAULT_METHOD
+from bwref._batch.defaults import ADVISED_GROUP_SIZE, DEFAULT_METHOD
 
 MAX_NOISE = 0.35
 MIN_CONDITION = 4
 
 
-def rule(max_noise: float) -> str:
+def rule(max_noise: float, max_group_size: int | None) -> str:
     """`suggest` in words."""
+    size = f"group size up to {max_group_size}" if max_group_size else "group size"
     return (
-        f"Suggested: ItN with the largest group size whose relative SND is at most {max_noise}. BN "
+        f"Suggested: ItN with the largest {size} whose relative SND is at most {max_noise}. BN "
         "stays if none is, or if standardizing alone brings the condition number below "
         f"{MIN_CONDITION}."
     )
@@ -38,7 +39,7 @@ class Suggestion:
 
 
 def judged(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The candidates that the rule chooses among, by rising group size."""
+    """The candidates of the method that the rule goes by, by rising group size."""
     # A report that version 0.1 stored went by "itn".
     return [each for each in candidates if each.method in (DEFAULT_METHOD, "itn")]
 
@@ -50,10 +51,10 @@ def suggest(
         return Suggestion("bn", 1, "whitening would amplify the shift that dropout causes")
     if standardized_condition < MIN_CONDITION:
         return Suggestion("bn", 1, "the features are hardly correlated")
-    own = judged(candidates)
+    own = [each for each in judged(candidates) if each.group_size <= ADVISED_GROUP_SIZE]
     quiet = [each for each in own if each.relative_snd <= MAX_NOISE]
     if not quiet:
         return Suggestion("bn", 1, "even the smallest groups are too noisy at this batch size")
     best = max(quiet, key=lambda each: each.group_size)
-    reason = "no candidate is too noisy" if best is own[-1] else "larger groups are too noisy"
+    reason = "these groups are quiet enough" if best is own[-1] else "larger groups are too noisy"
     return Suggestion(best.method, best.group_size, reason)

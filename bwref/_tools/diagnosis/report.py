@@ -40,6 +40,7 @@ class Report:
         layers: One entry for each call of a norm layer, in the order of the calls.
         notes: What was left out, and why.
         max_noise: The largest relative SND that the suggestions allowed.
+        max_group_size: The largest groups that they allowed.
         version: That of the library which made the report.
 
     Fields of layers:
@@ -74,8 +75,9 @@ class Report:
     num_batches: int
     layers: tuple[LayerReport, ...]
     notes: tuple[str, ...]
-    # The pickles of version 0.1 lack these two fields.
+    # The pickles of version 0.1 lack these fields.
     max_noise: float = 0.25
+    max_group_size: int | None = None
     version: str = "0.1.0"
 
     def __repr__(self) -> str:
@@ -113,7 +115,7 @@ class Report:
     def to_json(self) -> str:
         """Every number of the report, as strict JSON."""
         fields = asdict(self)
-        rule = advice.rule(fields.pop("max_noise"))
+        rule = advice.rule(fields.pop("max_noise"), fields.pop("max_group_size"))
         document = {"format_version": FORMAT_VERSION, "rule": rule, **fields}
         return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
@@ -146,7 +148,9 @@ class Report:
 
     @property
     def _sections(self) -> list[sections.Section]:
-        return sections.of(self.layers, self.notes, self.max_noise)
+        return sections.of(
+            self.layers, self.notes, advice.rule(self.max_noise, self.max_group_size)
+        )
 
     @property
     def _html_tables(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import check_count
+from bwref._batch.defaults import ADVISED_GROUP_SIZE
 from bwref._tools.adapter import Adapter
 from bwref._tools.checking import rounding
 from bwref._tools.diagnosis import advice, findings
@@ -89,8 +90,8 @@ def diagnose(
     ]
     if not layers:
         raise ValueError(f"No layer of {name!r} could be measured. {' '.join(notes)}")
-    found = (tuple(layers), tuple(notes))
-    return Report(name, batch_size, count, *found, advice.MAX_NOISE, __version__)
+    limits = (advice.MAX_NOISE, ADVISED_GROUP_SIZE)
+    return Report(name, batch_size, count, tuple(layers), tuple(notes), *limits, __version__)
 
 
 def _batches(

@@ -6,7 +6,6 @@ from html import escape
 from typing import NamedTuple
 
 from bwref._tools import tables
-from bwref._tools.diagnosis import advice
 from bwref._tools.diagnosis.findings import LayerReport
 
 _CAUSES = {
@@ -28,9 +27,9 @@ def label(method: str, group_size: int) -> str:
     return method if method == "bn" else f"{method}-{group_size}"
 
 
-def of(layers: Sequence[LayerReport], notes: Sequence[str], max_noise: float) -> list[Section]:
+def of(layers: Sequence[LayerReport], notes: Sequence[str], rule: str) -> list[Section]:
     measured = [_conditioning(layers, notes), _shift(layers), _noise(layers)]
-    return [*measured, _suggestions(layers, max_noise)]
+    return [*measured, _suggestions(layers, rule)]
 
 
 def _conditioning(layers: Sequence[LayerReport], notes: Sequence[str]) -> Section:
@@ -91,12 +90,12 @@ def _noise(layers: Sequence[LayerReport]) -> Section:
     return Section("SND (relative to the output's length)", rows, [])
 
 
-def _suggestions(layers: Sequence[LayerReport], max_noise: float) -> Section:
+def _suggestions(layers: Sequence[LayerReport], rule: str) -> Section:
     rows = [["layer", "suggested", "because"]]
     for layer in layers:
         chosen = layer.suggestion
         rows.append([layer.name, label(chosen.method, chosen.group_size), chosen.reason])
-    return Section("Suggestions", rows, [advice.rule(max_noise)])
+    return Section("Suggestions", rows, [rule])
 
 
 def _number(value: float) -> str:

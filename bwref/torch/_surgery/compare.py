@@ -48,8 +48,9 @@ def compare(
         data: Training inputs, as for `recalibrate`. Each score is taken with the statistics of the
             first 4,096 examples, so shuffle a ``DataLoader``. Frozen norms keep theirs.
         mode: ``"max"`` if a higher score is better, or ``"min"``.
-        candidates: For each name, arguments for `convert`. The default is ``{"itn-cor": {}}``, and
-            ``"ends"`` is short for ``{"ends": {"names": "ends"}}``. The module as given always
+        candidates: For each name, arguments for `convert`. The default whitens every norm in
+            groups of 16, as ``{"itn-cor-16": {"group_size": 16}}``, and ``"ends"`` only the first
+            and the last. One that would replace no norm is refused. The module as given always
             runs, as ``"bn"``.
         rate_factors: The factors that ``train`` gets. A single one tunes nothing.
         max_extra_rates: While a norm's best rate is its highest or lowest, it gets another, 3 times
@@ -60,6 +61,12 @@ def compare(
 
     Returns:
         A `bwkeras.Comparison`, which prints as a table, shows in a notebook, plots and saves.
+
+    How it runs:
+        - Steps and rates are read from your ``torch.optim`` optimizers, and the seconds include all
+          that ``train`` does.
+        - A ``train`` that ignores the factor, or optimizes the original's parameters, is refused.
+        - ``data`` and the score before training must be finite.
 
     Example:
         >>> import torch

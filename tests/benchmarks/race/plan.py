@@ -59,5 +59,5 @@ def variants(score):
 def overfitting(name, score):
     """Few images, many epochs and no augmentation, so that every training image is learned."""
     shortest = next(tuned(name, "narrow", score))
-    run = shortest._replace(epochs=30, images=10_000, augment=False)
+    run = shortest._replace(epochs=20, images=10_000, augment=False)
     return tuning.climb(run, score, tuning.both_ways("decay"))

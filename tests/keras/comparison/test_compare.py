@@ -381,7 +381,7 @@ def test_labels_that_the_loss_skips_may_be_nan():
 
     data = spoiled(1, np.nan)
     result = compare(network(loss=where_known), data, candidates=None, rate_factors=[3])
-    assert (list(result.best), result.winner) == (["bn", "itn-cor"], "itn-cor")
+    assert (list(result.best), result.winner) == (["bn", "itn-cor-16"], "itn-cor-16")
 
 
 class Drained:

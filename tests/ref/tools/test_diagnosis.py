@@ -82,7 +82,7 @@ def test_suggestions_follow_the_batch_size_and_the_correlation(rng):
     x = oracle.with_spectrum(rng, 4096, np.geomspace(0.01, 10, 64))
     layers = {"norm": calibrated(x)}
     sizes = [diagnose(x, layers, m).layers[0].suggestion.group_size for m in (4, 64, 2048)]
-    assert 1 == sizes[0] < sizes[1] <= sizes[2] == 64
+    assert 1 == sizes[0] < sizes[1] <= sizes[2] == 16
     suggestion = diagnose(rng.normal(size=x.shape), layers, 2048).layers[0].suggestion
     assert (suggestion.method, "correlated" in suggestion.reason) == ("bn", True)
 

@@ -244,6 +244,18 @@ def test_ends_go_by_the_order_of_the_calls():
     assert seen == {(), ("last", "first")}
 
 
+def test_the_default_candidate_is_what_diagnose_suggests():
+    def evaluate(model):
+        seen.update((x.method, x.group_size) for x in model if type(x) is BatchWhitening)
+        return errors(model)
+
+    torch.manual_seed(0)
+    model, seen = nn.Sequential(nn.Linear(2, 64), nn.BatchNorm1d(64), nn.Linear(64, 1)), set()
+    compare(model, evaluate=evaluate, candidates=None)
+    [layer] = bwref.torch.diagnose(model, X.repeat(16, 1), batch_size=1024).layers
+    assert seen == {(layer.suggestion.method, layer.suggestion.group_size)} == {("itn-cor", 16)}
+
+
 def test_the_original_is_not_trained_by_mistake():
     model = network()
     state = copy.deepcopy(model.state_dict())
