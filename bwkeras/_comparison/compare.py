@@ -12,8 +12,9 @@ from bwkeras._comparison.contender import Contender, Inputs
 from bwkeras._comparison.feeds import MAX_RECORDED_BYTES, Source
 from bwkeras._inspect.layers import require_built
 from bwkeras._surgery import graph
+from bwkeras._surgery.adapter import KerasAdapter
 from bwkeras._surgery.convert import convert
-from bwref.internal import check_choice, check_count, comparison, refuse
+from bwref.internal import adapter, check_choice, check_count, comparison, refuse
 
 
 def compare(
@@ -138,7 +139,7 @@ def compare(
             verbose=verbose,
         )
 
-    notes = [comparison.RECALIBRATED]
+    notes = [*adapter.advice_on_pixels(KerasAdapter(model)), comparison.RECALIBRATED]
     if inputs(0).training.feed is None:
         notes.append(
             f"The epochs of `data` are more than the {MAX_RECORDED_BYTES >> 30} GiB that are "

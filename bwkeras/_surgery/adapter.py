@@ -12,6 +12,7 @@ from bwkeras._inspect.layers import find, require_built
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._inspect.watching import left_unchanged, wrapping
 from bwkeras._surgery import graph
+from bwkeras.layers import PatchWhitening
 from bwkeras.layers._masks import require_whole_samples
 from bwref.internal import adapter
 
@@ -44,6 +45,12 @@ class KerasAdapter:
 
     def operations(self) -> list[adapter.Operation]:
         return graph.operations(self._model)
+
+    def learns_from_pixels(self) -> bool:
+        convolutions = [x for x in find(self._model, keras.layers.Conv2D).values() if x.built]
+        channels = (x.kernel.shape[-2] * x.groups for x in convolutions)
+        has_stem = find(self._model, PatchWhitening)
+        return not has_stem and any(each <= adapter.COLOR_CHANNELS for each in channels)
 
     def view(self, norm: Any) -> KerasNorm:
         return KerasNorm(norm)

@@ -10,6 +10,8 @@ from bwref._tools.views import NormView
 ENDS = "ends"
 """In place of names, this stands for a model's first and last batch norm."""
 
+COLOR_CHANNELS = 4
+
 Observe = Callable[[str, Any, Any], None]
 """Is shown a norm's path, its input and its mask or None, as the framework's own tensors."""
 
@@ -50,6 +52,9 @@ class Adapter(Protocol):
     def operations(self) -> Sequence[Operation]:
         """The model's steps, each after its sources."""
 
+    def learns_from_pixels(self) -> bool:
+        """Whether a 2D convolution takes at most `COLOR_CHANNELS`, with no `PatchWhitening`."""
+
     def view(self, norm: Any) -> NormView:
         """A batch norm or one of ours, which must have running statistics."""
 
@@ -61,3 +66,12 @@ class Adapter(Protocol):
 
     def run(self, batch: Any) -> None:
         """Call the model at inference, within `watching`."""
+
+
+def advice_on_pixels(adapter: Adapter) -> list[str]:
+    """The part of the manual's advice that no change of a norm carries out, if it applies."""
+    advice = (
+        "To train on images from scratch, first try PatchWhitening before the first convolution, "
+        "and keep the batch norms. On CIFAR-10 that saved more time than whitening the norms."
+    )
+    return [advice] if adapter.learns_from_pixels() else []

@@ -38,7 +38,7 @@ class Report:
         batch_size: As given to `diagnose`.
         num_batches: How many batches were run.
         layers: One entry for each call of a norm layer, in the order of the calls.
-        notes: What was left out, and why.
+        notes: What was left out and why, and any advice that concerns no norm.
         max_noise: The largest relative SND that the suggestions allowed.
         max_group_size: The largest groups that they allowed.
         version: That of the library which made the report.

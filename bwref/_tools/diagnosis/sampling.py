@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bwref._arrays.checks import check_count
 from bwref._batch.defaults import ADVISED_GROUP_SIZE
-from bwref._tools.adapter import Adapter
+from bwref._tools.adapter import Adapter, advice_on_pixels
 from bwref._tools.checking import rounding
 from bwref._tools.diagnosis import advice, findings
 from bwref._tools.diagnosis.observer import MAX_FEATURES, Observer
@@ -90,6 +90,7 @@ def diagnose(
     ]
     if not layers:
         raise ValueError(f"No layer of {name!r} could be measured. {' '.join(notes)}")
+    notes += advice_on_pixels(adapter)
     limits = (advice.MAX_NOISE, ADVISED_GROUP_SIZE)
     return Report(name, batch_size, count, tuple(layers), tuple(notes), *limits, __version__)
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from bwref._arrays import torch_private
 from bwref._tools import checking
-from bwref._tools.adapter import Observe, Operation
+from bwref._tools.adapter import COLOR_CHANNELS, Observe, Operation
 from bwref._tools.checking import AfterCall, Snapshot
+from bwref.torch._fitted import PatchWhitening
 from bwref.torch._surgery import graph, norms, tree
 from bwref.torch._surgery.data import Arguments
 
@@ -53,6 +54,11 @@ class TorchAdapter:
 
     def operations(self) -> list[Operation]:
         return graph.operations(self._module)
+
+    def learns_from_pixels(self) -> bool:
+        convolutions = tree.find(self._module, nn.Conv2d).values()
+        has_stem = tree.find(self._module, PatchWhitening)
+        return not has_stem and any(x.in_channels <= COLOR_CHANNELS for x in convolutions)
 
     def view(self, norm: Any) -> norms.TorchNorm:
         return norms.TorchNorm(norm)

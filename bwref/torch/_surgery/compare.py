@@ -9,6 +9,7 @@ from torch import nn
 
 from bwref._arrays.checks import check_choice, check_count, refuse
 from bwref._tools import comparison
+from bwref._tools.adapter import advice_on_pixels
 from bwref._tools.comparison import BASELINE, Comparison, Epoch, Trial
 from bwref.torch._surgery import tree
 from bwref.torch._surgery.adapter import TorchAdapter, left_unchanged, seeded
@@ -147,7 +148,10 @@ def compare(
         rises=rises,
         rate=_own_rate(rates, trials),
         max_extra_rates=max_extra_rates,
-        notes=[note for note, applies in notes.items() if applies],
+        notes=[
+            *advice_on_pixels(TorchAdapter(module)),
+            *(note for note, applies in notes.items() if applies),
+        ],
     )
     if has_curves:
         return result

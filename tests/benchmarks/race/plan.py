@@ -21,8 +21,8 @@ CONTENDERS = {
     "batch norm": Contender(Recipe(), 0.4, 5e-4),
     "whitening": Contender(WHITENED, 0.8, 5e-4),
     "batch norm, PatchWhitening": Contender(Recipe(patches=True), 0.8, 5e-4),
-    "batch norm, Muon": Contender(Recipe(optimizer="muon"), 0.03, 0.1),
-    "whitening, Muon": Contender(WHITENED._replace(optimizer="muon"), 0.06, 0.1, 2),
+    "batch norm, Muon": Contender(Recipe(optimizer="muon"), 0.03, 0.1, 2),
+    "whitening, Muon": Contender(WHITENED._replace(optimizer="muon"), 0.06, 0.1, 1),
 }
 VARIANTS = {
     "none": WHITENED,
@@ -47,7 +47,10 @@ def tuned(name, network, score):
     if network != "narrow":  # Its runs take three times as long, so it keeps that decay.
         shortest = run._replace(network=network, epochs=EPOCHS[network][0])
         run = tuning.climb(shortest, score, tuning.both_ways("rate"))
-    return tuning.over_lengths(run, EPOCHS[network][:lengths], score)
+    for each in tuning.over_lengths(run, EPOCHS[network][:lengths], score):
+        # The hardest bar to beat must not be low for want of decay.
+        is_bar = (name, network, each.epochs) == ("batch norm", "wide", EPOCHS["wide"][-1])
+        yield tuning.climb(each, score, [("decay", tuning.STEPS["decay"])]) if is_bar else each
 
 
 def variants(score):

@@ -73,6 +73,13 @@ class Subclassed(keras.Model):
         return self.inner(inputs["maps"] + inputs["offsets"])
 
 
+@pytest.mark.parametrize(("channels", "is_advised"), [(3, True), (8, False)])
+def test_a_convolution_of_pixels_gets_the_advice_on_patches(rng, channels, is_advised):
+    layers = [keras.Input((2, 2, channels)), keras.layers.Conv2D(4, 1), BatchNormalization()]
+    report = quick(keras.Sequential(layers), rng.normal(size=(32, 2, 2, channels)), 16)
+    assert ("PatchWhitening" in str(report)) == is_advised
+
+
 def test_nested_shared_and_channels_first_layers(rng):
     data = {"maps": rng.normal(size=(64, 3, 5)), "offsets": np.zeros((64, 3, 1))}
     model = Subclassed()

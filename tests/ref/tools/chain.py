@@ -88,6 +88,9 @@ class Chain:
     def obstacle(self, norm):
         return None if type(norm) is Norm else "is of a subclass"
 
+    def learns_from_pixels(self):
+        return False
+
     def operations(self):
         found = []
         for layer in self.layers.values():

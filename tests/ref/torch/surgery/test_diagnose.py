@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from bwref.torch import BatchWhitening, InstanceWhitening, diagnose
+from bwref.torch import BatchWhitening, InstanceWhitening, PatchWhitening, diagnose
 from tests.ref.torch.surgery.networks import assert_predicts, assert_state, global_random_state
 
 
@@ -63,6 +63,15 @@ def test_norms_that_cannot_be_measured_get_a_note(images):
     report = diagnose(nn.Sequential(*norms), images, batch_size=300, num_batches=4)
     assert [(x.name, x.method) for x in report.layers] == [("0", "itn-cor")]
     assert sorted(note[:13] for note in report.notes) == ["1 is left out", "2 is left out"]
+
+
+def test_only_a_convolution_of_raw_pixels_gets_the_advice_on_patches(images):
+    def is_advised(*stem):
+        model = nn.Sequential(*stem, nn.BatchNorm2d(4))
+        return "PatchWhitening" in str(diagnose(model, images, batch_size=8, num_batches=4))
+
+    assert is_advised(nn.Conv2d(3, 4, 1))
+    assert not is_advised(PatchWhitening(3, 1).adapt(images), nn.Conv2d(3, 4, 1))
 
 
 def test_the_suggestions_are_applied_from_data_that_can_be_read_once(images):
