@@ -43,7 +43,7 @@ def network(inputs, batch_size):
     model.add(layers.Dense(10))
     rate = keras.optimizers.schedules.CosineDecay(RATES[batch_size], EPOCHS * IMAGES // batch_size)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(rate, 0.9), loss, ["accuracy"], steps_per_execution=8)
+    model.compile(keras.optimizers.SGD(rate, 0.9), loss, metrics=["accuracy"])
     return model
 
 

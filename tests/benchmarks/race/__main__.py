@@ -1,6 +1,6 @@
 """`python -m tests.benchmarks.race DATA` tunes and trains every contender, and then times it.
 
-It takes about two hours of CPU time. Each run is saved when it ends, and is not run again. The
+It takes nearly three hours of CPU time. Each run is saved when it ends, and is not run again. The
 steps are timed anew at the end, so leave the machine idle then.
 """
 

@@ -63,7 +63,7 @@ def draw(races, path):
     for axes, (network, curves) in zip(figure.subplots(1, len(races)), races.items(), strict=True):
         for name, points in curves.items():
             recipe = points[0].run.recipe
-            color = "tab:orange" if recipe.whitened else "tab:blue"
+            color = "tab:orange" if recipe.whitened else "tab:green" if recipe.patches else "black"
             style = "s--" if recipe.optimizer == "muon" else "o-"
             seconds = [x.seconds for x in points]
             axes.plot(seconds, [x.mean for x in points], style, color=color, label=name)
