@@ -11,6 +11,10 @@ def _seeded_and_strict():
         warnings.simplefilter("error", UserWarning)
         warnings.filterwarnings("ignore", "A batch of")
         warnings.filterwarnings("ignore", "The frozen model has")
+        # Matplotlib 3.8 calls pyparsing by old names.
+        warnings.filterwarnings(
+            "ignore", ".* deprecated", DeprecationWarning, "matplotlib|pyparsing"
+        )
         yield
 
 

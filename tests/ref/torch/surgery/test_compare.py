@@ -128,7 +128,6 @@ def test_two_optimizers_take_one_step_and_the_peak_rate_is_shown():
     assert (run.steps, run.learning_rate) == ((3,), 0.12)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:matplotlib")  # of pyparsing, in 3.8
 def test_seeds_may_stop_early_and_what_follows_the_last_yield_counts():
     def train(model, factor):
         yield from descend(model, factor, epochs=1 + torch.initial_seed())
