@@ -22,6 +22,7 @@ _FREE = [
     "to",
     "contiguous",
     "view",
+    "_unsafe_view",
     "reshape",
     "broadcast_to",
 ]
