@@ -65,8 +65,7 @@ def not_a_view(x: Tensor) -> Tensor:
     A view that is changed in place, as by ``ReLU(inplace=True)``, makes autograd copy its gradient
     several times and into another layout, which can cost more than the whitening did.
     """
-    is_eager = not (is_transforming() or torch.jit.is_tracing())
-    if is_eager and type(x) is Tensor and x.requires_grad and is_view(x):
+    if _is_eager() and type(x) is Tensor and x.requires_grad and is_view(x):
         return torch.ops.aten._unsafe_view.default(x, x.shape)
     return x
 
@@ -124,8 +123,7 @@ def convolves_exactly(x: Tensor) -> bool:
     """Whether a convolution of ``x`` would run now, on a CPU, and with no factor rounded."""
     onednn = torch.backends.mkldnn
     is_full = onednn.is_available() and onednn.conv.fp32_precision in ("none", "ieee")
-    is_eager = not (is_transforming() or torch.jit.is_tracing())
-    return bool(x.is_cpu and is_full and is_eager and not torch.is_autocast_enabled("cpu"))
+    return bool(x.is_cpu and is_full and _is_eager() and not torch.is_autocast_enabled("cpu"))
 
 
 def in_forward_mode() -> bool:
@@ -146,6 +144,10 @@ def is_transforming() -> bool:
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def _is_eager() -> bool:
+    return not (is_transforming() or torch.jit.is_tracing())
 
 
 def hold_their_values(tensors: Iterable[Tensor], device: torch.device) -> bool:
