@@ -90,7 +90,7 @@ def diagnose(
 
 @diagnosis.follow.register(keras.Model)
 def _follow(
-    model: keras.Model, reports: Sequence[LayerReport], data: Any, recovery: str
+    model: keras.Model, reports: Sequence[LayerReport], data: Any, **arguments: Any
 ) -> keras.Model:
     changes = diagnosis.changes(reports, KerasAdapter(model), norms_of(model))
     if not changes:
@@ -99,6 +99,6 @@ def _follow(
         data = model_data.examples(model, data, _KEPT_EXAMPLES)
     for (method, size), paths in changes.items():
         chosen = [layer for path, layer in norms_of(model).items() if path in paths]
-        settings: dict[str, Any] = {"method": method, "group_size": size, "recovery": recovery}
+        settings = {"method": method, "group_size": size, **arguments}
         model = convert(model, chosen.__contains__, data=data, verbose=False, **settings)
     return model

@@ -1,6 +1,7 @@
 """Keras callbacks."""
 
 import math
+import warnings
 from typing import Any
 
 import keras
@@ -8,11 +9,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 import bwref
+from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find
-from bwkeras._inspect.norms import KerasNorm
+from bwkeras._inspect.norms import KerasNorm, norms_of
+from bwkeras._surgery.adapter import KerasAdapter
+from bwkeras._surgery.recalibrate import recalibrate_in_training
 from bwkeras.layers import BatchWhitening
+from bwref.internal import check_count, pooling
 
-__all__ = ["WhiteningMonitor"]
+__all__ = ["Recalibrate", "WhiteningMonitor"]
+
+
+class Recalibrate(keras.callbacks.Callback):
+    """Makes the norms' moving statistics exact before each validation, and at the end of ``fit``.
+
+    Even an average that keeps up cannot see the weights' last update. With this callback the
+    validation scores show what the weights can do, so ``EarlyStopping`` and ``ModelCheckpoint``
+    choose by that, and keep the statistics that were scored. It does what `bwkeras.recalibrate`
+    does, and does not change the training. Frozen norms keep their statistics.
+
+    An epoch without validation is recalibrated at its end, so there list this callback before a
+    ``ModelCheckpoint``.
+
+    Args:
+        data: Training inputs, as for `bwkeras.recalibrate`. A stream may be endless.
+        examples: About how many of them to use, up to 1 GiB. They are read once and kept: a fixed
+            random choice from arrays, or the start of a stream, so shuffle that.
+
+    Example:
+        >>> norm = BatchWhitening()
+        >>> model = keras.Sequential([keras.Input((1,)), norm])
+        >>> model.compile("sgd", "mse")
+        >>> x = np.array([[1.0], [3.0], [5.0], [7.0]])
+        >>> _ = model.fit(x, x, batch_size=2, callbacks=[Recalibrate(x)], verbose=0)
+        >>> float(norm.moving_mean[0])
+        4.0
+    """
+
+    def __init__(self, data: Any, *, examples: int = 2048) -> None:
+        super().__init__()
+        self._data, self._examples = data, check_count("examples", examples, 1)
+        self._batches: list[Any] = []
+        self._stale = False
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        if not self._batches:
+            self._batches = model_data.sample(self.model, self._data, self._examples)
+        if self.model.built:  # A trial, so that a fault in the model or the data costs no epoch
+            norms = norms_of(self.model, switchable=True)
+            pooling.collect(KerasAdapter(self.model), norms, self._batches)
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self._stale = True
+
+    def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
+        if self._stale:  # It is not outside `fit`.
+            self._recalibrate()
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if self._stale:
+            self._recalibrate()
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        # Once more, since `EarlyStopping` or an optimizer's average may have replaced the weights.
+        self._recalibrate()
+
+    def _recalibrate(self) -> None:
+        self._stale = False
+        try:
+            recalibrate_in_training(self.model, self._batches)
+        except pooling.NotFiniteError as error:
+            # A run that diverges must go on to `TerminateOnNaN`, or to its best weights.
+            warnings.warn(f"The statistics were not recalibrated. {error}", stacklevel=2)
 
 
 class WhiteningMonitor(keras.callbacks.Callback):
@@ -58,7 +126,7 @@ class WhiteningMonitor(keras.callbacks.Callback):
             old, self._averages[path] = self._averages.get(path), new
             if old is None or np.array_equal(old, new):
                 continue
-            matrices = old + (new - old) / (1 - norm.settings.momentum)
+            matrices = old + (new - old) / norm.last_weights()
             entries = np.concatenate([part.ravel() for part in _unpadded(norm, matrices)])
             so_far = self._diversities.get(path)
             self._diversities[path] = (

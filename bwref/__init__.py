@@ -24,7 +24,7 @@ from bwref._batch.estimator import RunningEstimator
 from bwref._batch.functions import moments, whiten, whiten_vjp, whitening_matrix
 from bwref._batch.kernels import Kernels, kernels
 from bwref._batch.recovery import color, scale_shift
-from bwref._batch.running import RunningState
+from bwref._batch.running import RunningState, SteeredState
 from bwref._fitted import WhiteningTransform, fit_whitening
 from bwref._matrices.moments import Moments
 from bwref._matrices.registration import register_method
@@ -39,6 +39,7 @@ __all__ = [
     "Moments",
     "RunningEstimator",
     "RunningState",
+    "SteeredState",
     "Variances",
     "WhiteningTransform",
     "color",

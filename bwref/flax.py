@@ -18,10 +18,16 @@ from bwref._arrays.checks import check_axis, check_choice, check_count, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas
 from bwref._batch import step
-from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon, method_after_loading
+from bwref._batch.defaults import (
+    DEFAULT_GROUP_SIZE,
+    DEFAULT_METHOD,
+    default_epsilon,
+    method_after_loading,
+)
 from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
-from bwref._batch.running import RunningState, initial_state
+from bwref._batch.running import initial_state, state_from
 from bwref._batch.settings import Settings, few_samples_for_layer
+from bwref._batch.steering import steering_shape
 from bwref._matrices.methods import BUILT_IN, canonical_name
 
 __all__ = ["BatchWhitening"]
@@ -49,12 +55,17 @@ class BatchWhitening(nnx.Module):
     ``-cor`` or a registered method, the state has a key such as ``covariance_itn_cor``, and a
     ``method_stamp``, so that a module with another method refuses it.
 
+    If the momentum or the shrinkage is ``"auto"``, a variable ``steering`` remembers the recent
+    batches. ``nnx.update`` takes a state without it. For ``nnx.merge`` or Orbax to take one, build
+    the module with ``momentum=0.9, shrinkage=0``.
+
     Args:
         num_features: The length of the feature axis.
         use_running_average: Whether to go by the running averages. ``train()``, ``eval()`` and
             ``nnx.view`` set it, and a call can override it.
         axis: The feature axis. Every position on the other axes is a sample.
-        momentum: The weight on the old value in the running averages.
+        momentum: The weight on the old value in the running averages. With ``"auto"`` it is 0.9
+            to 0.99 while the batches differ only by chance, and falls as far as 0 while they drift.
         epsilon: The ridge on the covariance's diagonal. It is raised where rounding would swamp it.
             None means ``nnx.BatchNorm``'s 1e-5 for a ``-cor`` method, and 1e-3 for the others.
         axis_name: An axis of ``vmap``, ``pmap`` or ``shard_map`` whose batches are whitened as one.
@@ -62,7 +73,10 @@ class BatchWhitening(nnx.Module):
         method: As for `bwref.whiten`. The default ignores the features' units. A state that
             version 0.1 stored with its default is refused, and loads with ``method="itn"``.
         group_size: Consecutive features whitened together; the last group may be smaller. None
-            means one group. Keep it well below the number of samples in a batch.
+            means one group. Groups of 16 save time on a CPU.
+        shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
+            ``"auto"`` goes by the number of samples, so that with few the module turns into batch
+            norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.
         iterations: ItN's number of Newton steps.
         estimate: What is averaged: ``"covariance"`` or ``"whitening"``.
         recovery: ``"scale_shift"`` makes ``scale``, which is W above, one number per feature.
@@ -91,6 +105,7 @@ class BatchWhitening(nnx.Module):
     """
 
     promote_dtype: Callable[..., Any] | None = None  # A module pickled by version 0.1 has none.
+    shrinkage: float | str | None = 0  # Nor has one of version 0.2 this.
 
     def __init__(
         self,
@@ -98,11 +113,12 @@ class BatchWhitening(nnx.Module):
         *,
         use_running_average: bool | None = False,
         axis: int = -1,
-        momentum: float = 0.9,
+        momentum: float | str = "auto",
         epsilon: float | None = None,
         axis_name: Any = None,
         method: str = DEFAULT_METHOD,
-        group_size: int | None = 64,
+        group_size: int | None = DEFAULT_GROUP_SIZE,
+        shrinkage: float | str | None = None,
         iterations: int = 5,
         estimate: str = "covariance",
         recovery: str = "scale_shift",
@@ -121,8 +137,16 @@ class BatchWhitening(nnx.Module):
     ) -> None:
         self.num_features = features = check_count("num_features", num_features, 1)
         epsilon = default_epsilon(canonical_name(method)) if epsilon is None else epsilon
-        given: tuple[Any, ...] = (method, axis, group_size, epsilon, iterations, estimate, momentum)
-        settings = Settings(**dict(zip(_SETTINGS, given, strict=True)))
+        settings = Settings(
+            method=method,
+            axis=axis,
+            group_size=group_size,
+            epsilon=epsilon,
+            iterations=iterations,
+            estimate=estimate,
+            momentum=momentum,
+            shrinkage=shrinkage,
+        )
         for name in _SETTINGS:
             setattr(self, name, getattr(settings, name))
         self.recovery = check_choice("recovery", recovery, RECOVERIES)
@@ -146,6 +170,8 @@ class BatchWhitening(nnx.Module):
         state = initial_state(namespace_of(like), groups, like)
         self.mean = nnx.BatchStat(state.mean)
         setattr(self, _matrix_key(estimate, settings.method), nnx.BatchStat(state.matrix))
+        if settings.needs_steering:
+            self.steering = nnx.BatchStat(jnp.zeros(steering_shape(features), like.dtype))
         if length := _stamp_length(settings.method):
             self.method_stamp = nnx.BatchStat(jnp.zeros(length, like.dtype))
 
@@ -185,13 +211,14 @@ class BatchWhitening(nnx.Module):
             allowed = f"of length num_features={self.num_features} along axis {settings.axis}"
             raise refuse("x.shape", x.shape, allowed)
 
-        variables = (self.scale, self.bias, self.mean, getattr(self, settings.estimate))
-        values = [None if each is None else each[...] for each in variables]
+        variables = [self.scale, self.bias, self.mean, getattr(self, settings.estimate)]
+        variables += [self.steering] if hasattr(self, "steering") else []
+        values: list[Any] = [None if each is None else each[...] for each in variables]
         with jax.numpy_dtype_promotion("standard"):
             deciding = values
             if self.promote_dtype:
                 x, _, _, *deciding = self.promote_dtype(
-                    (x, *values[2:], *values[:2]), dtype=self.dtype
+                    (x, *values[2:4], *values[:2]), dtype=self.dtype
                 )
                 values[:2] = deciding
             result = self.dtype or jnp.result_type(x, *(v for v in deciding if v is not None))
@@ -199,7 +226,7 @@ class BatchWhitening(nnx.Module):
         # A batch in the half precision that the output will have stays in it.
         x = x if x.dtype == result and wide == jnp.float32 else x.astype(wide)
         scale, bias, *state = (None if each is None else each.astype(wide) for each in values)
-        arguments = (namespace_of(x), settings, x, scale, bias, RunningState(*state))
+        arguments = (namespace_of(x), settings, x, scale, bias, state_from(*state))
         mask = None if mask is None else _of_samples(jnp.asarray(mask, bool), x, settings.axis)
         if infers:
             return jnp.astype(step.infer(*arguments, mask), result)

@@ -20,10 +20,10 @@ from bwref._arrays.namespaces import Array, DefaultNamespace, Namespace, namespa
 from bwref._arrays.namespaces.tiny_products import is_tiny, product_by_sum
 from bwref._arrays.replicas import Replicas, torch_replicas
 from bwref._batch import step
-from bwref._batch.defaults import DEFAULT_METHOD, method_after_loading
+from bwref._batch.defaults import DEFAULT_GROUP_SIZE, DEFAULT_METHOD, method_after_loading
 from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
 from bwref._batch.remembered import RememberedWhitening
-from bwref._batch.running import MovingAverage, estimated_whitening
+from bwref._batch.running import MovingAverage, State, estimated_whitening, state_from
 from bwref._batch.settings import (
     Settings,
     checked_once,
@@ -32,6 +32,7 @@ from bwref._batch.settings import (
     static_samples,
     too_few_samples,
 )
+from bwref._batch.steering import steering_shape
 from bwref._fitted.axes import Layout, check_axes
 from bwref._fitted.fixed_shape import Form
 from bwref._fitted.options import Options

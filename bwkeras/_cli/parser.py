@@ -77,7 +77,7 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         type=_norm,
-        help=f"the candidates, each {_NORMS} (default: itn-cor-16)",
+        help=f"the candidates, each {_NORMS} (default: itn-cor-64)",
     )
     parser.add_argument(
         "--layers",

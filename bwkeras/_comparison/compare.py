@@ -46,10 +46,10 @@ def compare(
         validation_data: Likewise. It is scored after each epoch, and chooses the rates.
         epochs: Of each run.
         batch_size: For arrays, 32 by default. Batches keep their own.
-        candidates: For each name, arguments for `convert`. The default whitens every norm in
-            groups of 16, as ``{"itn-cor-16": {"group_size": 16}}``, and ``"ends"`` only the first
-            and the last. One that would replace no norm is refused. The model as given always
-            runs, as ``"bn"``.
+        candidates: For each name, arguments for `convert`. The default is what `convert` makes
+            with none, as ``{"itn-cor-64": {}}``, and ``"ends"`` whitens only the first norm and the
+            last. One that would replace no norm is refused. The model as given always runs, as
+            ``"bn"``.
         rate_factors: What to multiply the learning rate, or its whole schedule, by. A single
             factor compares the norms at that rate, and tunes nothing.
         max_extra_rates: While a norm's best rate is its highest or lowest, it gets another, 3 times
@@ -101,10 +101,8 @@ def compare(
     test = None if test_data is None else Source("test_data", model, test_data, size)
     if size and training.arrays is None:
         raise refuse("batch_size", size, "None, since `data` comes in batches of its own")
-    copies = {
-        name: convert(model, **{"verbose": False, **arguments})
-        for name, arguments in comparison.checked_candidates(candidates, "layers").items()
-    }
+    candidates = comparison.checked_candidates(candidates, "layers")
+    copies = {name: convert(model, **{"verbose": False, **x}) for name, x in candidates.items()}
     for name, copy in copies.items():
         if list(map(type, graph.leaf_layers(copy))) == list(map(type, graph.leaf_layers(model))):
             raise comparison.nothing_to_compare(name, "layers")
@@ -155,4 +153,7 @@ def compare(
         rate=rate,
         max_extra_rates=max_extra_rates,
         notes=notes,
+        calls={
+            name: comparison.as_call("bwkeras.convert(model", x) for name, x in candidates.items()
+        },
     )

@@ -13,6 +13,7 @@ from bwkeras._comparison import scoring
 from bwkeras._comparison.compiling import CompileSettings
 from bwkeras._comparison.feeds import Reading
 from bwkeras._inspect.layers import to_numpy
+from bwkeras._surgery.recalibrate import recalibrate_in_training
 from bwref.internal import comparison
 
 
@@ -61,7 +62,7 @@ class Contender:
             )
             for data in filter(None, (inputs.validation, inputs.test)):
                 model.evaluate(data.for_keras, steps=1, verbose=0)
-        scoring.recalibrate(model, inputs.sample)
+        recalibrate_in_training(model, inputs.sample)
         if first := keras_private.first_metric(model):
             name, rises = first
             # With several outputs, the name of one comes first.
@@ -109,7 +110,7 @@ class Contender:
 
     def _validate(self, inputs: Inputs) -> float:
         try:
-            scoring.recalibrate(self._model, inputs.sample)
+            recalibrate_in_training(self._model, inputs.sample)
         except ValueError:  # It worked in `warm_up`, so the activations have overflowed.
             return math.nan
         return self._score(inputs.validation)

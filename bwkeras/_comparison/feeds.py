@@ -70,11 +70,10 @@ class Reading(NamedTuple):
                 count += int(model_data.leaves(batch)[0].shape[0])
                 yield batch[0]
 
-        try:  # Recalibration is eager, so a few large batches are far quicker than many small.
-            joined = model_data.examples(model, inputs(), comparison.SAMPLE_SIZE)
-        except (TypeError, ValueError):  # They are ragged, or padded to different lengths.
+        try:
+            return model_data.sample(model, inputs(), comparison.SAMPLE_SIZE)
+        except (TypeError, ValueError):  # They are ragged, or differ in length.
             return list(inputs())
-        return list(model_data.batches(model, joined).batches)
 
 
 class Source:

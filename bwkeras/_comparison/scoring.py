@@ -1,7 +1,7 @@
-"""Scoring a model in training: with recalibrated statistics, and on parts of the data."""
+"""Scoring a model in training, on parts of the data and without a trace."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,19 +9,8 @@ import keras
 import numpy as np
 
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find, to_numpy
-from bwkeras._surgery.adapter import KerasAdapter
-from bwkeras.layers import BatchWhitening, SwitchableWhitening
-from bwref.internal import comparison, pooling
-
-
-def recalibrate(model: keras.Model, batches: Sequence[Any]) -> None:
-    """As `bwkeras.recalibrate`, but a frozen norm, or none at all, is nothing to report."""
-    found = find(model, (keras.layers.BatchNormalization, BatchWhitening, SwitchableWhitening))
-    if norms := {path: layer for path, layer in found.items() if layer.trainable}:
-        adapter = KerasAdapter(model)
-        for path, pooled in pooling.collect(adapter, norms, batches).items():
-            adapter.view(norms[path]).store(*pooled)
+from bwkeras._inspect.layers import to_numpy
+from bwref.internal import comparison
 
 
 @contextmanager

@@ -46,17 +46,9 @@ def examples(model: keras.Model, data: Any, wanted: int) -> Any:
     """Arrays to `take` from: all of ``data`` if it is arrays, or the start of its stream."""
     if (inputs := _whole(model, data)) is not None:
         return inputs
-    held, total, size = [], 0, 0
-    for batch in streams.read(data, finite=False).batches:
-        held.append(_batch(model, batch))
-        total += count(held[-1])
-        size += sum(array.nbytes for array in leaves(held[-1]))
-        if total >= wanted or size >= _MAX_HELD_BYTES:
-            break
-    if not held:
-        raise ValueError("`data` holds no batches")
+    held = _first_batches(model, data, wanted)
     try:
-        return _map(lambda *parts: np.concatenate(parts), *held)
+        return _joined(held)
     except ValueError as error:
         raise ValueError(f"The batches of `data` must be padded to one shape: {error}") from error
 
@@ -86,6 +78,19 @@ def batches(
     return Stream((take(inputs, np.sort(order[i : i + size])) for i in starts), len(starts))
 
 
+def sample(model: keras.Model, data: Any, wanted: int) -> list[Any]:
+    """About ``wanted`` examples of ``data``, or 1 GiB, in batches that can be run again and again.
+
+    They are the start of a stream, or a fixed random choice from arrays.
+    """
+    held = _first_batches(model, data, wanted)
+    try:  # They will be run eagerly, where a few large batches are far quicker than many small.
+        joined = _joined(held)
+    except ValueError:  # They are padded to different lengths.
+        return held
+    return list(batches(model, joined).batches)
+
+
 def labelled_arrays(model: keras.Model, data: Any, name: str) -> tuple[Any, ...] | None:
     """``(x,)``, ``(x, y)`` or ``(x, y, sample_weight)`` of one length, or None for batches."""
     labelled = isinstance(data, list | tuple) and 0 < len(data) <= 3 and _is_inputs(model, data[0])
@@ -109,6 +114,24 @@ def peek(stream: Stream) -> tuple[Any, Stream]:
         if count(batch):
             return batch, stream._replace(batches=itertools.chain(seen, stream.batches))
     raise ValueError("`data` holds no samples")
+
+
+def _first_batches(model: keras.Model, data: Any, wanted: int) -> list[Any]:
+    """Copies of the first `batches`, until they hold ``wanted`` examples or 1 GiB."""
+    held, total, size = [], 0, 0
+    for batch in batches(model, data, finite=False).batches:
+        held.append(_map(np.array, batch))  # A loader may write every batch into the same memory.
+        total += count(batch)
+        size += sum(array.nbytes for array in leaves(batch))
+        if total >= wanted or size >= _MAX_HELD_BYTES:
+            break
+    if not held:
+        raise ValueError("`data` holds no batches")
+    return held
+
+
+def _joined(parts: list[Any]) -> Any:
+    return _map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _whole(model: keras.Model, data: Any) -> Any:

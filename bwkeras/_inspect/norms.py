@@ -24,7 +24,10 @@ class KerasNorm(views.NormView):
         else:
             kind, spread = "standard", layer.moving_variance
             settings = Settings(method="bn", axis=layer.axis, epsilon=layer.epsilon)
-        variables = views.NormVariables(layer.gamma, layer.beta, layer.moving_mean, spread)
+        steering = None if kind == "standard" else layer.moving_steering
+        variables = views.NormVariables(
+            layer.gamma, layer.beta, layer.moving_mean, spread, steering
+        )
         super().__init__(layer, kind, settings, variables)
 
     def to_numpy(self, tensor: Any) -> views.Values:
@@ -45,8 +48,8 @@ class KerasNorm(views.NormView):
     def stored_variables(self) -> list[Any]:
         return list(self.layer.non_trainable_weights)
 
-    def store(self, moments: Moments, batches: int = 0) -> None:
-        super().store(moments)
+    def store(self, moments: Moments, batches: int = 0, samples: float | None = None) -> None:
+        super().store(moments, batches, samples)
         if getattr(layer := self.layer, "renorm", False):
             layer.renorm_mean.assign(moments.mean)
             for deviation in (layer.moving_stddev, layer.renorm_stddev):

@@ -8,6 +8,7 @@ import keras
 
 from bwkeras._backends import backend
 from bwkeras._backends.streams import Stream
+from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find, require_built
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._inspect.watching import left_unchanged, wrapping
@@ -73,6 +74,9 @@ class KerasAdapter:
 
         with wrapping(paths, wrapper), left_unchanged(self._model):
             yield
+
+    def examples(self, batch: Any) -> int:
+        return int(model_data.leaves(batch)[0].shape[0])
 
     def run(self, batch: Any) -> None:
         self._model(batch, training=False)

@@ -30,7 +30,7 @@ _KINDS = {
     "switchable": SwitchableWhitening,
 }
 _CARRIED = (
-    *("name", "axis", "momentum", "epsilon", "center", "scale", "synchronized"),
+    *("name", "axis", "epsilon", "center", "scale", "synchronized"),
     *("beta_initializer", "beta_regularizer", "beta_constraint", "activity_regularizer"),
     *("gamma_initializer", "gamma_regularizer", "gamma_constraint"),
 )
@@ -42,6 +42,7 @@ def convert(
     *,
     to: str = "batch",
     data: Any = None,
+    batch_size: int | None = None,
     verbose: bool = True,
     check: bool = True,
     **layer_arguments: Any,
@@ -49,8 +50,8 @@ def convert(
     """A copy of a model with `BatchWhitening` in place of ``BatchNormalization``.
 
     Each new layer takes over the old one's name, axis, ε, γ, β, regularizers, dtype and
-    ``trainable``, and its momentum up to 0.9. Every other variable is copied, and the original is
-    not changed.
+    ``trainable``. Its momentum is ``"auto"``, unless the old one's is 1. Every other variable is
+    copied, and the original is not changed.
 
     With ``data``, **the predictions stay the same**, so fine-tuning starts from the model's
     accuracy. The new layers then have ``recovery="group_coloring"``, or ``"coloring"`` if that is
@@ -64,11 +65,15 @@ def convert(
             (``"backbone/norm"``), ``"ends"`` for the first and the last, or a function from such a
             layer to whether it is chosen. None means all but those that whitening would damage,
             which a warning names. These are the frozen ones, unless the predictions are kept, and
-            those that follow dropout with no weights in between.
+            those that follow dropout with no weights in between, or only one dense layer.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new layers' moving statistics from. Without
             it they start from the old layers' means and variances, with no correlations.
+        batch_size: The batch size that the copy will train on, which the shrinkage of ``data``'s
+            statistics depends on. Without it, 32 is assumed. Where the predictions stay, the
+            shrinkage is then fixed at its value for 32, so that training starts from them on
+            batches of any size.
         verbose: Whether to show a progress bar over ``data``.
         check: Whether to run both models, and refuse a copy that differs where it should not.
         **layer_arguments: For the new layers. They override what is taken over.
@@ -109,7 +114,7 @@ def convert(
         >>> np.allclose(new.predict(x, verbose=0), model.predict(x, verbose=0), atol=1e-4)
         True
     """
-    adapter = KerasAdapter(model)
+    adapter, batch_size = KerasAdapter(model), converting.checked_batch_size(batch_size)
     layer_arguments = converting.with_recovery(to, data, layer_arguments)
     keeps_predictions = data is not None and converting.colors(layer_arguments)
     chosen = choosing.choose(adapter, layers, keeps_predictions=keeps_predictions)
@@ -146,9 +151,9 @@ def convert(
         news = {path: successors[old] for path, old in olds.items()}
         batches = with_progress(stream, verbose)
         if keeps_predictions:
-            converting.learn_statistics(adapter, olds, batches, news)
+            converting.learn_statistics(adapter, olds, batches, batch_size, news)
         else:
-            converting.learn_statistics(KerasAdapter(new), news, batches)
+            converting.learn_statistics(KerasAdapter(new), news, batches, batch_size)
     if keeps_predictions:
         graph.warn_if_masked(model, successors)
     if reference and check:
@@ -179,9 +184,10 @@ def _successor(kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predicti
     if fixed := {"name", "axis"} & set(arguments):
         raise ValueError(f"Each new layer has the {min(fixed)} of the old, so it cannot be given")
     carried = {name: getattr(old, name) for name in _CARRIED}
-    carried["momentum"] = min(old.momentum, 1 - converting.MIN_UPDATE)
     if not _has_statistics(kind):
-        del carried["momentum"], carried["synchronized"]
+        del carried["synchronized"]
+    elif old.momentum == 1:  # That is a way to freeze the statistics.
+        carried["momentum"] = 1
     if kind is BatchWhitening:
         carried["replaced_norm"] = restoring.settings_to_restore(old)
     if converting.colors(arguments):

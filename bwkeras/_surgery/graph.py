@@ -84,7 +84,8 @@ def operations(model: keras.Model) -> list[adapter.Operation]:
         if not _is_graph(layer):
             is_dropout = isinstance(layer, _DROPOUTS) and layer.rate > 0
             has_weights = bool(getattr(layer, "weights", None))
-            found.append(adapter.Operation(layer, sources, is_dropout, has_weights))
+            is_dense = isinstance(layer, keras.layers.Dense | keras.layers.EinsumDense)
+            found.append(adapter.Operation(layer, sources, is_dropout, has_weights, is_dense))
             return found[-1:]
         if isinstance(layer, keras.Sequential):
             for inner in layer.layers:

@@ -1,12 +1,15 @@
 """Moving statistics from a pass over the data."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from bwkeras._inspect import data as model_data
+from bwkeras._inspect.layers import find
 from bwkeras._inspect.norms import norms_of
 from bwkeras._surgery.adapter import KerasAdapter, with_progress
+from bwkeras.layers import BatchWhitening, SwitchableWhitening
 from bwref.internal import check_count, pooling
 
 
@@ -23,6 +26,9 @@ def recalibrate(
     It reads the data once, a batch at a time. During that pass, each norm uses the statistics
     collected so far. So the first norm's statistics are exact, and a later one's converge as the
     pass goes on. No other weight changes, and if it fails or is interrupted, none does.
+
+    Correlations are shrunk as in the layer's last steps of training, whatever ``batch_size`` is
+    here. To do all this during ``fit``, use `callbacks.Recalibrate`.
 
     Args:
         model: A built model, which is changed in place.
@@ -51,3 +57,12 @@ def recalibrate(
     batches = with_progress(model_data.batches(model, data, batch_size), verbose)
     spared = {"they are frozen, with `trainable = False`": frozen}
     pooling.recalibrate(KerasAdapter(model), norms, batches, spared)
+
+
+def recalibrate_in_training(model: keras.Model, batches: Sequence[Any]) -> None:
+    """As `recalibrate`, but a frozen norm, or none at all, is nothing to report."""
+    found = find(model, (keras.layers.BatchNormalization, BatchWhitening, SwitchableWhitening))
+    if norms := {path: layer for path, layer in found.items() if layer.trainable}:
+        adapter = KerasAdapter(model)
+        for path, pooled in pooling.collect(adapter, norms, batches).items():
+            pooled.store(adapter.view(norms[path]))

@@ -75,6 +75,8 @@ class BatchNormPlanner:
     def _split(self, layer: Any) -> tuple[keras.Layer, LayerMap | None]:
         """The batch norm for ``layer``, and the map that must come before it, if any."""
         settings = {name: getattr(layer, name) for name in _SHARED}
+        if layer.momentum == "auto":
+            del settings["momentum"]
         settings.update(layer.replaced_norm or {})
         standard = keras.layers.BatchNormalization(**settings, dtype=layer.dtype_policy)
         standard.build_from_config(layer.get_build_config())

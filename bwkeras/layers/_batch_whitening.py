@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from bwkeras._backends import backend, statistics_dtype
 from bwkeras.layers import _exporting, _masks, _recovery
-from bwkeras.layers._method import LayerWithMethod
+from bwkeras.layers._running import LayerWithStatistics
 from bwkeras.layers._stamps import Stamp
-from bwref import RunningState
 from bwref.internal import (
+    DEFAULT_GROUP_SIZE,
     RECOVERIES,
     Groups,
     RememberedWhitening,
@@ -40,7 +40,7 @@ _MATRIX_INITIALIZERS = (initializers.Identity, initializers.Orthogonal)
 
 
 @keras.saving.register_keras_serializable(package="bwkeras")
-class BatchWhitening(LayerWithMethod):
+class BatchWhitening(LayerWithStatistics):
     """Centres and decorrelates its input, as a replacement for ``BatchNormalization``.
 
     In training, each group of features is whitened by the batch's own statistics:
@@ -49,8 +49,9 @@ class BatchWhitening(LayerWithMethod):
 
     Args:
         axis: The feature axis. Every position on the other axes is a sample.
-        momentum: The weight on the old value in the moving averages. The default is the paper's
-            0.9, not Keras's 0.99: a stale matrix harms inference more than a stale variance.
+        momentum: The weight on the old value in the moving averages. With ``"auto"`` it is 0.9
+            to 0.99 while the batches differ only by chance, and falls as far as 0 while they
+            drift, so that the averages keep up with the weights. A number is the paper's Eq. 2.
         epsilon: The ridge on the diagonal of Σ. It is raised where rounding errors would swamp it.
         center: Whether to add the learned shift ``beta``.
         scale: Whether to multiply by the learned ``gamma``, which is W above.
@@ -59,7 +60,10 @@ class BatchWhitening(LayerWithMethod):
             partly: with 5 iterations, white input leaves with variance 0.97 in groups of 16, and
             0.59 in groups of 64.
         group_size: Consecutive features whitened together; the last group may be smaller. None
-            means one group. Keep it well below the number of samples in a batch.
+            means one group. Groups of 16 save time on a CPU.
+        shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
+            ``"auto"`` goes by the number of samples, so that with few the layer turns into batch
+            norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.
         iterations: ItN's number of Newton steps, at most 100.
         estimate: What the moving average is taken over: ``"covariance"`` or ``"whitening"``, as
             for `bwref.RunningEstimator`. Weights saved with the other estimate are refused, except
@@ -89,15 +93,18 @@ class BatchWhitening(LayerWithMethod):
         shape (d,), (n, g, g) or (d, d), by the recovery. ``moving_covariance`` or
         ``moving_whitening`` has shape (n, g, g), and starts as identities. A smaller last group is
         padded, which has no effect, and ``method="bn"`` has groups of one. The moving covariance
-        includes the ridge, so inference adds no second one.
+        includes the shrinkage and the ridge, so inference adds neither. If the momentum or the
+        shrinkage is ``"auto"``, ``moving_steering`` of shape (7, d) comes last. It remembers the
+        recent batches, has no part in a prediction, and starts afresh if a file lacks it.
 
         Saved weights record their method, and a layer with another method refuses them. But with
         ``method=None``, it takes on ``"itn"`` from weights of that method or of version 0.1.
 
     Few samples:
-        The layer warns once, by its name, if a batch has no more samples than a group has features.
-        For ItN with up to 5 iterations, it warns only if there are also 16 or fewer. It cannot warn
-        under TensorFlow's XLA when the batch size is unknown.
+        Unless its shrinkage is ``"auto"``, the layer warns once, by its name, if a batch has no
+        more samples than a group has features. For ItN with up to 5 iterations, it warns only if
+        there are also 16 or fewer. It cannot warn under TensorFlow's XLA when the batch size is
+        unknown.
 
     Inference:
         With ``estimate="covariance"``, traced code derives G on every call, which `bwkeras.freeze`
@@ -116,13 +123,14 @@ class BatchWhitening(LayerWithMethod):
     def __init__(
         self,
         axis: int = -1,
-        momentum: float = 0.9,
+        momentum: float | str = "auto",
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
         *,
         method: str | None = None,
-        group_size: int | None = 64,
+        group_size: int | None = DEFAULT_GROUP_SIZE,
+        shrinkage: float | str | None = None,
         iterations: int = 5,
         estimate: str = "covariance",
         recovery: str = "scale_shift",
@@ -152,6 +160,7 @@ class BatchWhitening(LayerWithMethod):
             iterations=iterations,
             estimate=estimate,
             momentum=momentum,
+            shrinkage=shrinkage,
         )
         self.axis = settings.axis
         self.group_size = settings.group_size
@@ -159,6 +168,7 @@ class BatchWhitening(LayerWithMethod):
         self.iterations = settings.iterations
         self.estimate = settings.estimate
         self.momentum = settings.momentum
+        self.shrinkage = None if shrinkage is None else settings.shrinkage
         self.center = bool(center)
         self.scale = bool(scale)
         self.recovery = check_choice("recovery", recovery, RECOVERIES)
@@ -213,17 +223,8 @@ class BatchWhitening(LayerWithMethod):
         )
         name = f"moving_{self.estimate}"
         setattr(self, name, self._add_statistic(name, groups.shape, self._initial_matrices(groups)))
+        self._add_steering(self._settings, features)
         self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={self.axis: features})
-
-    def _add_statistic(self, name: str, shape: tuple[int, ...], initializer: Any) -> Any:
-        return self.add_weight(
-            name=name,
-            shape=shape,
-            initializer=initializer,
-            dtype=statistics_dtype(self),
-            trainable=False,
-            autocast=False,
-        )
 
     def _initial_matrices(self, groups: Groups) -> Callable[..., Any]:
         def initializer(shape: tuple[int, int, int], dtype: str) -> Any:
@@ -269,8 +270,7 @@ class BatchWhitening(LayerWithMethod):
             if not self._warned:
                 self._warn_if_few_samples(settings, x, replicas)
             y, state = step.train(xp, settings, x, gamma, beta, state, mask, replicas)
-            self.moving_mean.assign(state.mean)
-            self._moving_matrix.assign(state.matrix)
+            self._assign(state)
         else:
             if _exporting.is_exporting():
                 xp, x = xp.without_tf32(), self._read(x)
@@ -307,9 +307,6 @@ class BatchWhitening(LayerWithMethod):
         if narrow and keras.backend.standardize_dtype(inputs.dtype) == dtype:
             return backend.tensor(inputs, dtype)
         return self._read(inputs)
-
-    def _state(self) -> RunningState:
-        return RunningState(self._read(self.moving_mean), self._read(self._moving_matrix))
 
     def _whitening_in_numpy(self) -> NDArray[Any]:
         """The G that inference goes by, as this backend computes it."""

@@ -6,23 +6,23 @@ from typing import Any
 import keras
 import numpy as np
 
-from bwkeras._backends import backend, statistics_dtype
+from bwkeras._backends import backend
 from bwkeras.layers._per_example import PerExampleWhitening
-from bwref import RunningState
+from bwkeras.layers._running import LayerWithStatistics
 from bwref.internal import MovingAverage, check_number, few_samples_for_layer, switchable
 
 
 @keras.saving.register_keras_serializable(package="bwkeras")
-class SwitchableWhitening(PerExampleWhitening):
+class SwitchableWhitening(PerExampleWhitening, LayerWithStatistics):
     """Whitens each example by a learned mixture of the batch's statistics and its own.
 
     The means are mixed by the softmax of ``mean_logits``, and the covariances by that of
     ``covariance_logits``. At inference, or when not ``trainable``, moving averages stand in for
     the batch's. Arguments that are not listed, and the call's, are as for `BatchWhitening`.
 
-    Each covariance stays centred on its own mean, and the moving covariance holds no ridge. The
-    authors' layer has a momentum of 0.99 and ``initial_variance=0``, and their ``sw_type=3`` adds
-    ``"layer"``.
+    Each covariance stays centred on its own mean, only the batch's is shrunk, and the moving
+    covariance holds no ridge. The authors' layer has a momentum of 0.99, no shrinkage and
+    ``initial_variance=0``, and their ``sw_type=3`` adds ``"layer"``.
 
     Args:
         statistics: What is mixed: ``"batch"``, and any of ``"instance"`` and ``"layer"``. The last
@@ -40,13 +40,14 @@ class SwitchableWhitening(PerExampleWhitening):
     def __init__(
         self,
         axis: int = -1,
-        momentum: float = 0.9,
+        momentum: float | str = "auto",
         epsilon: float = 1e-5,
         center: bool = True,
         scale: bool = True,
         *,
         method: str | None = None,
         group_size: int | None = 16,
+        shrinkage: float | str | None = None,
         iterations: int = 5,
         statistics: Sequence[str] = ("batch", "instance"),
         tied: bool = False,
@@ -56,7 +57,9 @@ class SwitchableWhitening(PerExampleWhitening):
     ) -> None:
         settings = {"axis": axis, "epsilon": epsilon, "method": method, "iterations": iterations}
         settings |= {"group_size": group_size, "momentum": momentum, "synchronized": synchronized}
-        super().__init__(settings, center, scale, **kwargs)
+        super().__init__(settings | {"shrinkage": shrinkage}, center, scale, **kwargs)
+        if shrinkage is None:
+            self.shrinkage = None  # It follows the method, which loading can change.
         self.statistics, self.tied = switchable.checked_kinds(statistics), bool(tied)
         allowed = "a finite number, 0 or more"
         self.initial_variance = check_number("initial_variance", initial_variance, allowed)
@@ -72,32 +75,25 @@ class SwitchableWhitening(PerExampleWhitening):
         self.mean_logits = self.add_weight(name="mean_logits", **logits)
         if not self.tied:
             self.covariance_logits = self.add_weight(name="covariance_logits", **logits)
-        moving = {"dtype": statistics_dtype(self), "trainable": False, "autocast": False}
-        self.moving_mean = self.add_weight(
-            (groups.features,), "zeros", name="moving_mean", **moving
-        )
+        self.moving_mean = self._add_statistic("moving_mean", (groups.features,), "zeros")
         start = np.tile(self.initial_variance * np.eye(groups.size), (groups.count, 1, 1))
-        self.moving_covariance = self.add_weight(
-            groups.shape,
-            lambda _, dtype: backend.tensor(start, dtype),
-            name="moving_covariance",
-            **moving,
+        self.moving_covariance = self._add_statistic(
+            "moving_covariance", groups.shape, lambda _, dtype: backend.tensor(start, dtype)
         )
+        self._add_steering(self._settings, groups.features)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         xp, x, gamma, beta, mask = self._arguments(inputs, mask)
         logits = (self.mean_logits, self.mean_logits if self.tied else self.covariance_logits)
         parameters = switchable.Parameters(gamma, beta, *map(self._read, logits))
-        state = RunningState(self._read(self.moving_mean), self._read(self.moving_covariance))
+        state = self._state()
         trains, settings = training and self.trainable, self._settings
         replicas = backend.replicas(x, settings.synchronized) if trains else None
         y, batch = switchable.whiten(
             xp, settings, self.statistics, x, parameters, None if trains else state, mask, replicas
         )
         if batch is not None:
-            state = MovingAverage(xp, settings).update(state, batch, replicas)
-            self.moving_mean.assign(state.mean)
-            self.moving_covariance.assign(state.matrix)
+            self._assign(MovingAverage(xp, settings).update(state, batch, replicas))
         return backend.tensor(y, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:

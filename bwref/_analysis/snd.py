@@ -60,6 +60,7 @@ def snd(
     num_samples: int = 20,
     epsilon: float = 1e-5,
     iterations: int = 5,
+    shrinkage: float | str | None = 0,
     rng: Any = None,
     axis: int = -1,
 ) -> float:
@@ -74,8 +75,9 @@ def snd(
     Args:
         data: Examples along the first axis. Batches are made of whole examples. In feature maps,
             a probe is the feature vector at one position of its example.
-        method: As for `whiten`, and so are ``group_size``, ``epsilon``, ``iterations`` and
-            ``axis``. Or a function from a batch to its normalized batch, of the same shape.
+        method: As for `whiten`, and so are ``group_size``, ``epsilon``, ``iterations``,
+            ``shrinkage`` and ``axis``. Or a function from a batch to its normalized batch, of the
+            same shape.
         batch_size: Examples in a batch, the probe's included.
         num_batches: s.
         num_samples: N.
@@ -95,6 +97,7 @@ def snd(
         num_samples=num_samples,
         epsilon=epsilon,
         iterations=iterations,
+        shrinkage=shrinkage,
         rng=rng,
         axis=axis,
     ).snd
@@ -110,6 +113,7 @@ def snd_details(
     num_samples: int = 20,
     epsilon: float = 1e-5,
     iterations: int = 5,
+    shrinkage: float | str | None = 0,
     rng: Any = None,
     axis: int = -1,
 ) -> Disturbance:
@@ -135,6 +139,8 @@ def snd_details(
     if callable(method):
         if group_size is not None:
             raise refuse("group_size", group_size, "None when `method` is a function")
+        if shrinkage:
+            raise refuse("shrinkage", shrinkage, "0 when `method` is a function")
         normalize = _by_function(method, axis)
     else:
         normalize = _by_method(
@@ -144,6 +150,7 @@ def snd_details(
                 group_size=group_size,
                 epsilon=epsilon,
                 iterations=iterations,
+                shrinkage=shrinkage,
             )
         )
     require_finite("data", data)

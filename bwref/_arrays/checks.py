@@ -39,6 +39,12 @@ def check_number(name: str, value: Any, allowed: str, most: float = math.inf) ->
     return float(value)
 
 
+def check_share(name: str, value: Any, allowed: str) -> float | str:
+    """``"auto"``, or a number from 0 to 1."""
+    is_auto = isinstance(value, str) and value == "auto"
+    return "auto" if is_auto else check_number(name, value, allowed, most=1)
+
+
 def check_count(name: str, value: Any, least: int, most: tuple[int, str] | None = None) -> int:
     """An integer from ``least`` up to ``most``, which is a bound and the words for it."""
     if not (is_integer(value) and value >= least):

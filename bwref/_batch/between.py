@@ -7,8 +7,9 @@ from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
 from bwref._batch.recovery import combine, combine_backward
 from bwref._batch.settings import Settings
+from bwref._batch.shrinkage import shrunk
 from bwref._matrices import solve as method
-from bwref._matrices.moments import SplitMoments, divisor
+from bwref._matrices.moments import Moments, SplitMoments, divisor
 
 
 class Matrices(NamedTuple):
@@ -22,11 +23,13 @@ class Matrices(NamedTuple):
 def solve(
     xp: Namespace, settings: Settings, split: SplitMoments, weight: Array | None
 ) -> tuple[Array, Array, Matrices]:
-    """Between `measure` and `apply`: the mean, the covariance with its ridge, and G and M."""
-    moments = split.joined()
+    """Between `measure` and `apply`: the mean, Σ with its shrinkage and ridge, and G and M."""
+    samples, mean, measured = split.joined()
+    groups = Groups.of(mean, measured)
+    moments = Moments(samples, mean, shrunk(xp, settings.shrinkage, groups, samples, measured))
     covariance, whitening, saved = method.solve(xp, settings, moments)
-    combined = combine(xp, Groups.of(moments.mean, covariance), whitening, weight)
-    return moments.mean, covariance, Matrices(whitening, combined, saved)
+    combined = combine(xp, groups, whitening, weight)
+    return mean, covariance, Matrices(whitening, combined, saved)
 
 
 def solve_backward(
@@ -46,7 +49,8 @@ def solve_backward(
     if replicas:
         d_whitening, dy_total = replicas.sum(xp, d_whitening, dy_total)
     m = divisor(xp, samples)
-    d_covariance = method.solve_backward(xp, settings, groups, d_whitening / m, saved)
+    d_shrunk = method.solve_backward(xp, settings, groups, d_whitening / m, saved)
+    d_covariance = shrunk(xp, settings.shrinkage, groups, samples, d_shrunk)
     return d_weight, d_covariance, gradient_offset(xp, blocks, dy_total / m, combined)
 
 

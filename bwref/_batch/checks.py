@@ -3,12 +3,13 @@
 from bwref._arrays.checks import refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array
-from bwref._batch.running import RunningState
+from bwref._batch.running import State, SteeredState
 from bwref._batch.settings import Settings
+from bwref._batch.steering import steering_shape
 
 
 def check_variables(
-    groups: Groups, weight: Array | None, bias: Array | None, state: RunningState | None = None
+    groups: Groups, weight: Array | None, bias: Array | None, state: State | None = None
 ) -> None:
     """Refuse what has been swapped for another shape, as by pruning."""
     vector = (groups.features,)
@@ -19,6 +20,8 @@ def check_variables(
     }
     if state:
         needed |= {"mean": (state.mean, vector), "matrix": (state.matrix, groups.shape)}
+    if isinstance(state, SteeredState):
+        needed["steering"] = (state.steering, steering_shape(groups.features))
     for name, (array, shape) in needed.items():
         if array is not None and tuple(map(int, array.shape)) != shape:
             raise refuse(f"{name}.shape", tuple(array.shape), f"{shape}, to fit the input")

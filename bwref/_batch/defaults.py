@@ -1,4 +1,4 @@
-"""The layers' default method, and which method a layer runs after loading stored weights.
+"""The layers' defaults, and which method a layer runs after loading stored weights.
 
 Weights only give their predictions under the method that they were trained with. Stored weights
 therefore name their method. Those of version 0.1 do not, and its default was ``"itn"``.
@@ -8,15 +8,17 @@ from bwref._matrices.methods import METHODS
 
 DEFAULT_METHOD = "itn-cor"
 
-ADVISED_GROUP_SIZE = 16
-"""What the manual and the tools advise. Larger groups gain too little to pay for their time.
-
-The layers' own default stays 64, since the shapes of stored weights depend on it.
-"""
+DEFAULT_GROUP_SIZE = 64
+"""That of `BatchWhitening`, and so of the tools. The shapes of stored weights depend on it."""
 
 _UNNAMED_DEFAULT = "itn"
 _UNNAMED_METHODS = ("bn", "pca", "zca", "cholesky", "itn")
 """The methods that weights without a method's name can have been trained with."""
+
+
+def default_shrinkage(method: str) -> float | str:
+    """What ``shrinkage=None`` means. The paper's methods stay exactly the paper's."""
+    return "auto" if method == DEFAULT_METHOD else 0.0
 
 
 def default_epsilon(method: str) -> float:

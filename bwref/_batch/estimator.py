@@ -6,8 +6,9 @@ from typing import Any
 from bwref._arrays.inputs import Input, read
 from bwref._batch import step
 from bwref._batch.plan import plan_for
-from bwref._batch.running import RunningState, initial_state
+from bwref._batch.running import State, SteeredState, initial_state, state_from
 from bwref._batch.settings import Settings, warn_if_few_samples
+from bwref._batch.steering import steering_shape
 
 
 class RunningEstimator:
@@ -18,12 +19,14 @@ class RunningEstimator:
     they can be traced by ``jax.jit``.
 
     Args:
-        method: As for `whiten`, and so are ``axis``, ``group_size``, ``epsilon`` and
-            ``iterations``.
+        method: As for `whiten`, and so are ``axis``, ``group_size``, ``epsilon``,
+            ``iterations`` and ``shrinkage``.
         estimate: ``"covariance"`` averages Σ and derives G from the average, which the paper
             finds more stable. ``"whitening"`` averages G itself, and gives less weight to a short
             batch whose G is far above the average.
-        momentum: The weight on the old value, as in Keras: the paper's 1 − λ.
+        momentum: The weight on the old value, as in Keras: the paper's 1 − λ. With ``"auto"``
+            it is 0.9 to 0.99 while the batches differ only by chance, and falls as far as 0 while
+            they drift one way. The state is then a `SteeredState`.
 
     Short batches:
         The G of a short batch, such as an epoch's last, can be hundreds of times the usual. So with
@@ -49,11 +52,12 @@ class RunningEstimator:
         method: str,
         *,
         estimate: str = "covariance",
-        momentum: float = 0.9,
+        momentum: float | str = 0.9,
         axis: int = -1,
         group_size: int | None = None,
         epsilon: float = 1e-3,
         iterations: int = 5,
+        shrinkage: float | str | None = 0,
     ) -> None:
         self._settings = Settings(
             method=method,
@@ -63,14 +67,20 @@ class RunningEstimator:
             iterations=iterations,
             estimate=estimate,
             momentum=momentum,
+            shrinkage=shrinkage,
         )
 
-    def init(self, x: Any) -> RunningState:
+    def init(self, x: Any) -> State:
         """A zero mean and identity matrices, for batches like ``x``, whose values are not read."""
         xp, array, _ = read("x", x)
-        return initial_state(xp, self._settings.groups(array.shape), array)
+        state = initial_state(xp, groups := self._settings.groups(array.shape), array)
+        if self._settings.momentum != "auto":
+            return state
+        return SteeredState(
+            *state, 0 * xp.broadcast_to(state.mean, steering_shape(groups.features))
+        )
 
-    def update(self, state: RunningState, x: Any) -> RunningState:
+    def update(self, state: State, x: Any) -> State:
         """The state after the batch ``x``. An empty or non-finite batch leaves it as it was."""
         given, state = self._read(state, x)
         warn_if_few_samples(self._settings, given.array.shape)
@@ -78,17 +88,20 @@ class RunningEstimator:
         _, statistics = given.xp.run_step(lambda x: (None, plan.prepare(x)[1]), given.array)
         return plan.average.update(state, statistics)
 
-    def whiten(self, state: RunningState, x: Any) -> Any:
+    def whiten(self, state: State, x: Any) -> Any:
         """``(x − mean) Gᵀ`` by the estimated statistics, with no second ridge."""
         given, state = self._read(state, x)
         return given.result(step.infer(given.xp, self._settings, given.array, None, None, state))
 
-    def _read(self, state: RunningState, x: Any) -> tuple[Input, RunningState]:
+    def _read(self, state: State, x: Any) -> tuple[Input, State]:
         given = read("x", x)
         groups = self._settings.groups(given.array.shape)
         mean = given.companion("state.mean", state.mean, (groups.features,))
         matrix = given.companion("state.matrix", state.matrix, groups.shape)
-        return given, RunningState(mean, matrix)
+        steering = getattr(state, "steering", None)
+        if steering is not None:
+            steering = given.companion("state.steering", steering, steering_shape(groups.features))
+        return given, state_from(mean, matrix, steering)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_settings": asdict(self._settings)}

@@ -21,6 +21,7 @@ def whiten(
     group_size: int | None = None,
     epsilon: float = 1e-3,
     iterations: int = 5,
+    shrinkage: float | str | None = 0,
 ) -> Any:
     """Centre and whiten a batch by its own statistics, as the layer does in training.
 
@@ -39,6 +40,10 @@ def whiten(
             None, or more than there are, means one group.
         epsilon: The ridge on the diagonal of Σ. It is raised where rounding errors would swamp it.
         iterations: ItN's number of Newton steps.
+        shrinkage: A number s multiplies each correlation by ``1 − s``, before the ridge is added.
+            ``"auto"`` multiplies it by ``m / (m + 4 g)`` in a group of g features, so that a small
+            batch is hardly more than standardized. Below 8 samples, ``32 / m`` stands for the 4.
+            None means what it does in the layers: ``"auto"`` for ``"itn-cor"``, and otherwise 0.
 
     Returns:
         An array of the shape, library, device and floating-point dtype of ``x``.
@@ -52,7 +57,12 @@ def whiten(
     """
     given = read("x", x)
     settings = Settings(
-        method=method, axis=axis, group_size=group_size, epsilon=epsilon, iterations=iterations
+        method=method,
+        axis=axis,
+        group_size=group_size,
+        epsilon=epsilon,
+        iterations=iterations,
+        shrinkage=shrinkage,
     )
     warn_if_few_samples(settings, given.array.shape)
     return given.result(step.whiten_batch(given.xp, settings, given.array)[0])
@@ -66,6 +76,7 @@ def whiten_vjp(
     group_size: int | None = None,
     epsilon: float = 1e-3,
     iterations: int = 5,
+    shrinkage: float | str | None = 0,
 ) -> tuple[Any, Callable[[Any], Any]]:
     """`whiten`, together with its backward pass.
 
@@ -85,7 +96,12 @@ def whiten_vjp(
     """
     given = read("x", x)
     settings = Settings(
-        method=method, axis=axis, group_size=group_size, epsilon=epsilon, iterations=iterations
+        method=method,
+        axis=axis,
+        group_size=group_size,
+        epsilon=epsilon,
+        iterations=iterations,
+        shrinkage=shrinkage,
     )
     if METHODS[settings.method].needs_autodiff and not given.xp.differentiates:
         raise ValueError(

@@ -4,7 +4,7 @@ A step is four passes over the activations, with work on the small matrices betw
 samples. With ``M = W G``, five products touch the activations::
 
     measure           S = xcᵀ xc / m
-        solve             G from S, and M
+        solve             G from S, once it is shrunk, and M
     apply             y = xc Mᵀ + b
 
     reduce            dM = dyᵀ xc
@@ -25,7 +25,7 @@ from bwref._batch import between
 from bwref._batch.between import Matrices
 from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.recovery import blocks_of, combine
-from bwref._batch.running import MovingAverage, RunningState, Statistics
+from bwref._batch.running import MovingAverage, State, Statistics
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import SplitMoments, across_replicas
 from bwref._matrices.solve import tolerates_half_precision
@@ -42,7 +42,7 @@ def plan_for(
     weight: Array | None = None,
     bias: Array | None = None,
     mask: Array | None = None,
-    state: RunningState | None = None,
+    state: State | None = None,
     *,
     own_gradient: bool = False,
 ) -> "Plan":

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bwref._arrays.namespaces import Array, Namespace
-from bwref._batch.running import RunningState, estimated_whitening
+from bwref._batch.running import State, estimated_whitening
 from bwref._batch.settings import Settings
 
 
@@ -24,7 +24,7 @@ class RememberedWhitening:
     def __init__(self) -> None:
         self._entry: _Entry | None = None
 
-    def __call__(self, xp: Namespace, settings: Settings, state: RunningState) -> Array:
+    def __call__(self, xp: Namespace, settings: Settings, state: State) -> Array:
         if settings.estimate == "whitening" or not xp.is_plain(state.matrix):
             return estimated_whitening(xp, settings, state)
         entry = self._entry  # Another thread may replace it.

@@ -8,6 +8,8 @@ from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
 from bwref._batch.settings import Settings
+from bwref._batch.shrinkage import shrunk
+from bwref._batch.steering import Steering, batch_weight, counted, steered
 from bwref._matrices.moments import Moments
 from bwref._matrices.solve import solve, solve_estimate
 
@@ -17,8 +19,8 @@ class Statistics(NamedTuple):
 
     size: Array  # the number of samples
     mean: Array
-    covariance: Array  # ridge included
-    whitening: Array
+    covariance: Any  # shrinkage and ridge included
+    whitening: Any
 
 
 class RunningState(NamedTuple):
@@ -26,8 +28,8 @@ class RunningState(NamedTuple):
 
     Attributes:
         mean: Shape (features,).
-        matrix: Each group's Σ (ridge included) or G; shape (groups, g, g). A smaller last group
-            is padded as the identity, and ``method="bn"`` has groups of one feature.
+        matrix: Each group's Σ (shrinkage and ridge included) or G; shape (groups, g, g). A smaller
+            last group is padded as the identity, and ``method="bn"`` has groups of one feature.
 
     Example:
         >>> import bwref
@@ -40,6 +42,31 @@ class RunningState(NamedTuple):
     matrix: Any
 
 
+class SteeredState(NamedTuple):
+    """The state of a `RunningEstimator` with ``momentum="auto"``.
+
+    Attributes:
+        mean: As in `RunningState`, and so is ``matrix``.
+        steering: What the average remembers of the recent batches; shape (7, features).
+
+    Example:
+        >>> import bwref
+        >>> bwref.RunningEstimator("zca", momentum="auto").init([[0.0] * 5]).steering.shape
+        (7, 5)
+    """
+
+    mean: Any
+    matrix: Any
+    steering: Any
+
+
+State = RunningState | SteeredState
+
+
+def state_from(mean: Array, matrix: Array, steering: Array | None = None) -> State:
+    return RunningState(mean, matrix) if steering is None else SteeredState(mean, matrix, steering)
+
+
 def initial_state(xp: Namespace, groups: Groups, like: Array) -> RunningState:
     zero = xp.array_like(0.0, like)
     mean = zero + xp.broadcast_to(zero, (groups.features,))
@@ -47,7 +74,7 @@ def initial_state(xp: Namespace, groups: Groups, like: Array) -> RunningState:
 
 
 class MovingAverage:
-    """Moves a `RunningState` towards each batch. An empty or non-finite batch changes nothing.
+    """Moves a `State` towards each batch. An empty or non-finite batch changes nothing.
 
     ``fuse(function, *constants)`` may give a faster form of ``partial(function, xp, *constants)``.
     """
@@ -60,72 +87,97 @@ class MovingAverage:
         self._move = fuse(_moved, settings.estimate, settings.momentum)
         self._move_by_given_momentum = fuse(_moved, settings.estimate)
 
-    def update(
-        self, state: RunningState, batch: Statistics, replicas: Replicas | None = None
-    ) -> RunningState:
+    def update(self, state: State, batch: Statistics, replicas: Replicas | None = None) -> State:
         """The state after ``batch``.
 
         If the ``replicas`` each whitened their own batch, all take the same step, towards the
         average of their statistics weighted by their numbers of samples.
         """
         own = None if self._settings.synchronized else replicas
-        new: RunningState = self._move(state, *self._target(batch, own))[0]
+        new: State = self._move(*self._arguments(state, batch, own))[0]
         return new
 
     def update_and_count(
-        self, state: RunningState, batch: Statistics, seen: Array, *, cumulative: bool
-    ) -> tuple[RunningState, Array]:
+        self, state: State, batch: Statistics, seen: Array, *, cumulative: bool
+    ) -> tuple[State, Array]:
         """`update` for a layer that has counted ``seen`` usable batches, and the new count.
 
         A ``cumulative`` average weighs them all alike, in place of the settings' momentum.
         """
-        xp, target = self._xp, self._target(batch, None)
+        xp, arguments = self._xp, self._arguments(state, batch, None)
         if cumulative:
             before = xp.cast(seen, batch.mean.dtype)
-            state, moved = self._move_by_given_momentum(before / (before + 1), state, *target)
+            state, moved = self._move_by_given_momentum(before / (before + 1), *arguments)
         else:
-            state, moved = self._move(state, *target)
+            state, moved = self._move(*arguments)
         return state, seen + xp.cast(moved, seen.dtype)
 
-    def _target(
-        self, batch: Statistics, replicas: Replicas | None
-    ) -> tuple[RunningState, Array, Array]:
-        """The state to move towards, its number of samples, and a sum that is finite if it is."""
-        xp, count, mean = self._xp, batch.size, batch.mean
-        matrix = batch.covariance if self._settings.estimate == "covariance" else batch.whitening
+    def _arguments(
+        self, state: State, batch: Statistics, replicas: Replicas | None
+    ) -> tuple[State, Statistics, Array | None, Array]:
+        """What `_moved` takes after its momentum."""
+        xp, settings = self._xp, self._settings
+        if settings.momentum == "auto" and not isinstance(state, SteeredState):
+            raise ValueError(
+                "`momentum='auto'` needs steering, which this state lacks since it was made for "
+                "a fixed momentum. Give 'auto' to the constructor of the layer or the estimator."
+            )
         # A non-finite sample, or an overflow, always reaches G. A finite G cannot overflow its sum.
         checksum = xp.sum(batch.whitening)
-        if replicas:
-            share = xp.where(xp.isfinite(checksum), count, float("nan"))
-            count, mean, matrix = replicas.sum(xp, share, share * mean, share * matrix)
-            mean, matrix = mean / count, matrix / count
-            checksum = xp.sum(0 * matrix)
-        return RunningState(mean, matrix), count, checksum
+        if settings.momentum != "auto":
+            unused = "whitening" if settings.estimate == "covariance" else "covariance"
+            batch = batch._replace(**{unused: None})  # type: ignore[arg-type]
+        if not replicas:
+            return state, batch, None, checksum
+
+        share = xp.where(xp.isfinite(checksum), batch.size, float("nan"))
+        own = {name: x for name, x in batch._asdict().items() if name != "size" and x is not None}
+        count, *totals = replicas.sum(xp, share, *(share * x for x in own.values()))
+        averages = {name: total / count for name, total in zip(own, totals, strict=True)}
+        batch = batch._replace(size=count, **averages)
+        return state, batch, count / replicas.count, xp.sum(0 * averages[settings.estimate])
 
 
 def _moved(
     xp: Namespace,
     estimate: str,
-    momentum: Array | float,
-    state: RunningState,
-    batch: RunningState,
-    count: Array,
+    momentum: Any,
+    state: State,
+    batch: Statistics,
+    per_replica: Array | None,
     checksum: Array,
-) -> tuple[RunningState, Array]:
-    """The state after one step, and 1 if the batch was usable or else 0."""
-    usable, (mean, matrix) = xp.isfinite(checksum) & (count > 0), batch
-    if estimate == "whitening":
-        matrix = _damped(xp, count, state, batch, momentum > 0)
+) -> tuple[State, Array]:
+    """The state after one step, and 1 if the batch was usable or else 0.
 
-    def step(old: Array, new: Array) -> Array:
+    Args:
+        momentum: A number, a scalar array, or "auto".
+        per_replica: The samples that each replica shrank by, if ``batch`` is their average.
+        checksum: A sum that is finite if the batch is.
+    """
+    count, mean, matrix = batch.size, batch.mean, getattr(batch, estimate)
+    usable, is_auto = xp.isfinite(checksum) & (count > 0), isinstance(momentum, str)
+    if estimate == "whitening":
+        matrix = _damped(xp, count, state, RunningState(mean, matrix), is_auto or momentum > 0)
+
+    of_mean, of_matrix, new_steering = momentum, momentum, None
+    if isinstance(state, SteeredState):
+        samples = count if per_replica is None else per_replica
+        steering = counted(xp, Steering(*xp.unstack(state.steering)), samples, usable)
+        if is_auto:
+            steering = steered(xp, steering, mean, batch.covariance, batch.whitening, usable)
+            of_mean = 1 - batch_weight(xp, steering)
+            of_matrix = Groups.of(mean, matrix).stack(xp, of_mean)[..., None]
+        new_steering = xp.stack(list(steering))
+
+    def step(momentum: Array, old: Array, new: Array) -> Array:
         return xp.where(usable, momentum * old + (1 - momentum) * new, old)
 
-    new = RunningState(step(state.mean, mean), step(state.matrix, matrix))
-    return new, xp.cast(usable, count.dtype)
+    moved = (step(of_mean, state.mean, mean), step(of_matrix, state.matrix, matrix))
+    return state_from(*moved, new_steering), xp.cast(usable, count.dtype)
 
 
 def _damped(
-    xp: Namespace, count: Array, average: RunningState, batch: RunningState, averaging: Any
+    xp: Namespace, count: Array, average: State, batch: RunningState, averaging: Any
 ) -> Array:
     """A batch's G, drawn towards the average if the batch is short and its G far larger.
 
@@ -150,15 +202,17 @@ def _damped(
 
 
 def state_of(xp: Namespace, settings: Settings, moments: Moments) -> RunningState:
-    """The state that batches with these moments would lead to."""
-    solved = solve(xp, settings, moments)
+    """The state that batches with these moments, and of this count, would lead to."""
+    count, mean, covariance = moments
+    covariance = shrunk(xp, settings.shrinkage, Groups.of(mean, covariance), count, covariance)
+    solved = solve(xp, settings, Moments(count, mean, covariance))
     averages_covariance = settings.estimate == "covariance"
     return RunningState(
         moments.mean, solved.covariance if averages_covariance else solved.whitening
     )
 
 
-def estimated_whitening(xp: Namespace, settings: Settings, state: RunningState) -> Array:
+def estimated_whitening(xp: Namespace, settings: Settings, state: State) -> Array:
     """The G to use at inference."""
     matrix: Array = state.matrix
     if settings.estimate == "whitening":

@@ -13,11 +13,13 @@ from bwref._arrays.checks import (
     check_axis,
     check_choice,
     check_number,
+    check_share,
     is_integer,
     refuse,
 )
 from bwref._arrays.groups import Groups
 from bwref._arrays.replicas import Replicas
+from bwref._batch.defaults import default_shrinkage
 from bwref._matrices.methods import METHODS, canonical_name
 
 
@@ -31,7 +33,8 @@ class Settings:
     epsilon: float = 1e-3
     iterations: int = 5
     estimate: str = "covariance"
-    momentum: float = 0.9
+    momentum: float | str = 0.9
+    shrinkage: float | str | None = 0.0  # None becomes the method's default.
     synchronized: bool = False
 
     def __post_init__(self) -> None:
@@ -42,18 +45,28 @@ class Settings:
             raise refuse("group_size", group_size, "a positive integer, or None for one group")
         if not (is_integer(iterations) and 1 <= iterations <= MAX_ITERATIONS):
             raise refuse("iterations", iterations, f"an integer from 1 to {MAX_ITERATIONS}")
+        method = canonical_name(self.method)
+        shrinkage = default_shrinkage(method) if self.shrinkage is None else self.shrinkage
         checked = {
-            "method": canonical_name(self.method),
+            "method": method,
             "axis": int(self.axis),
             "group_size": None if group_size is None else int(group_size),
             "epsilon": check_number("epsilon", self.epsilon, "a finite number, 0 or more"),
             "iterations": int(iterations),
             "estimate": check_choice("estimate", self.estimate, ("covariance", "whitening")),
-            "momentum": check_number("momentum", self.momentum, "a number from 0 to 1", most=1),
+            "momentum": check_share("momentum", self.momentum, "a number from 0 to 1, or 'auto'"),
+            "shrinkage": check_share(
+                "shrinkage", shrinkage, "a number from 0 to 1, 'auto' or None"
+            ),
             "synchronized": bool(self.synchronized),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def needs_steering(self) -> bool:
+        """Whether a layer must remember its recent batches, in a variable beside its statistics."""
+        return "auto" in (self.momentum, self.shrinkage)
 
     def groups(self, shape: Sequence[Any]) -> Groups:
         """The groups for an input of ``shape``."""
@@ -85,7 +98,7 @@ def static_samples(
 
 def too_few_samples(settings: Settings, size: int) -> int:
     """The largest batch that a layer with groups of ``size`` warns of."""
-    if size == 1:
+    if size == 1 or settings.shrinkage in ("auto", 1):
         return 0
     # A few iterations hardly amplify what a singular covariance lacks. In groups of 64, ItN has
     # trained as well as a tuned batch norm on batches of 32, and worse on 16.
@@ -106,12 +119,12 @@ def few_samples_message(count: object, size: int) -> str:
     return (
         f"A batch of {count} samples cannot whiten groups of {size} features: its covariance is "
         "singular, so training is noisy and differs from inference. Use a smaller `group_size`, "
-        "well below the number of samples, or a larger batch."
+        "well below the number of samples, or a larger batch, or `shrinkage='auto'`."
     )
 
 
 def warn_if_few_samples(settings: Settings, shape: Sequence[Any]) -> None:
     """Warn the caller's caller if a batch of ``shape`` cannot have a covariance of full rank."""
     (count, known), size = static_samples(settings, shape), settings.groups(shape).size
-    if known and 0 < count <= size > 1:
+    if known and 0 < count <= size > 1 and not settings.shrinkage:
         warnings.warn(few_samples_message(count, size), stacklevel=3)

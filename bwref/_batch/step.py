@@ -18,7 +18,7 @@ from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
 from bwref._batch.checks import check_variables
 from bwref._batch.plan import plan_for
-from bwref._batch.running import RunningState, Statistics, estimated_whitening
+from bwref._batch.running import RunningState, State, Statistics, estimated_whitening
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import Moments
 
@@ -29,10 +29,10 @@ def train(
     x: Array,
     weight: Array | None,
     bias: Array | None,
-    state: RunningState,
+    state: State,
     mask: Array | None = None,
     replicas: Replicas | None = None,
-) -> tuple[Array, RunningState]:
+) -> tuple[Array, State]:
     """The output by the batch's own statistics, and the state after it. All replicas get one state.
 
     The framework differentiates the output by the analytic backward pass.
@@ -62,7 +62,7 @@ def infer(
     x: Array,
     weight: Array | None,
     bias: Array | None,
-    state: RunningState,
+    state: State,
     mask: Array | None = None,
     whitening: Array | None = None,
 ) -> Array:

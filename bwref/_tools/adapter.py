@@ -24,6 +24,7 @@ class Operation:
     sources: Sequence["Operation"]  # the steps that make its inputs
     is_dropout: bool
     has_weights: bool
+    is_dense: bool = False
 
 
 class Adapter(Protocol):
@@ -63,6 +64,9 @@ class Adapter(Protocol):
 
         They go by their running statistics. Whatever is stored in the model is undone at the end.
         """
+
+    def examples(self, batch: Any) -> int:
+        """How many examples a batch holds."""
 
     def run(self, batch: Any) -> None:
         """Call the model at inference, within `watching`."""

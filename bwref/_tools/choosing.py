@@ -46,14 +46,24 @@ def choose(adapter: Adapter, selection: Any, *, keeps_predictions: bool) -> dict
 
 
 def after_dropout(operations: Sequence[Operation]) -> set[Any]:
-    """The layers that the output of dropout reaches with no weights in between."""
-    noisy: set[Operation] = set()
+    """The layers that dropout's output reaches with no weights in between but one dense layer.
+
+    Behind a dense layer, whitening the noise can multiply a regression's error by four. Behind a
+    convolution it does far less harm.
+    """
+    straight: set[Operation] = set()
+    noisy: set[Operation] = set()  # which includes those
     reached = set()
     for operation in operations:
-        gets_noise = not noisy.isdisjoint(operation.sources)
+        gets_noise, comes_straight = (
+            not x.isdisjoint(operation.sources) for x in (noisy, straight)
+        )
         if gets_noise:
             reached.add(operation.layer)
-        if operation.is_dropout or (gets_noise and not operation.has_weights):
+        if operation.is_dropout or (comes_straight and not operation.has_weights):
+            straight.add(operation)
+        passes_on = comes_straight and operation.is_dense if operation.has_weights else gets_noise
+        if operation.is_dropout or passes_on:
             noisy.add(operation)
     return reached
 
@@ -79,7 +89,7 @@ def _unharmed(adapter: Adapter, norms: Mapping[str, Any], keeps_predictions: boo
     )
     harmed = {
         "they are frozen, and the layers around them could not adapt to another output": frozen,
-        "they come straight after dropout, whose noise they would whiten in training and lack at "
+        "they come after dropout, whose noise they would whiten in training and lack at "
         "inference": after_dropout(adapter.operations()),
     }
     remaining = dict(norms)

@@ -9,6 +9,7 @@ import numpy as np
 from bwref._arrays.checks import listing
 from bwref._matrices.moments import Moments
 from bwref._tools.adapter import Adapter
+from bwref._tools.views import NormView
 
 
 class NotFiniteError(ValueError):
@@ -18,6 +19,16 @@ class NotFiniteError(ValueError):
 class Pooled(NamedTuple):
     moments: Moments
     batches: int
+    examples: int  # in the model's batches, counted again for each call of the norm
+
+    def samples(self, batch_size: int) -> float:
+        """How many samples reach the norm in a batch of so many examples."""
+        return float(self.moments.count) / self.examples * batch_size
+
+    def store(self, view: NormView, batch_size: int | None = None) -> None:
+        """Give a norm these statistics, for training on ``batch_size`` examples or as it has."""
+        samples = None if batch_size is None else self.samples(batch_size)
+        view.store(self.moments, self.batches, samples)
 
 
 def collect(
@@ -25,6 +36,7 @@ def collect(
     norms: Mapping[str, Any],
     batches: Iterable[Any],
     successors: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
 ) -> dict[str, Pooled]:
     """The moments of each norm's input, with dropout off. The model is not changed.
 
@@ -32,7 +44,8 @@ def collect(
     own do not, so later norms see the right inputs after a single pass.
 
     Given ``successors``, the norms keep to their own running statistics instead, and each input is
-    measured in the groups of the layer that will take that norm's place.
+    measured in the groups of the layer that will take that norm's place. ``batch_size`` is for
+    `Pooled.store`.
     """
     pooled: dict[str, Pooled] = {}
 
@@ -47,16 +60,17 @@ def collect(
         if moments.count == 0:
             return
         if so_far := pooled.get(path):
-            pooled[path] = Pooled(so_far.moments.merge(moments), so_far.batches + 1)
+            merged = so_far.moments.merge(moments)
+            pooled[path] = Pooled(merged, so_far.batches + 1, so_far.examples + examples)
         else:
-            pooled[path] = Pooled(moments, 1)
+            pooled[path] = Pooled(moments, 1, examples)
         if not successors:
-            view.store(*pooled[path])
+            pooled[path].store(view, batch_size)
 
-    number = 0
+    number = examples = 0
     with adapter.watching(norms, observe):
         for batch in batches:
-            number += 1
+            number, examples = number + 1, adapter.examples(batch)
             adapter.run(batch)
     if not pooled:
         raise ValueError("`data` holds no samples that reach a norm layer")
@@ -91,7 +105,7 @@ def recalibrate(
     before = [(view, x, view.read(x)) for view in views.values() for x in view.stored_variables()]
     try:
         for path, view in views.items():
-            view.store(*pooled[path])
+            pooled[path].store(view)
     except BaseException:
         for view, variable, values in before:
             view.write(variable, values)

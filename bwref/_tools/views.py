@@ -1,15 +1,18 @@
 """One view of every kind of norm layer, in any framework."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.groups import Groups
-from bwref._arrays.namespaces import Array, Namespace
+from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._batch.running import RunningState, estimated_whitening, state_of
 from bwref._batch.settings import Settings
+from bwref._batch.shrinkage import shrunk
+from bwref._batch.steering import Steering, at_rest, batch_weight
 from bwref._matrices.moments import Moments
 
 Values = NDArray[Any]
@@ -17,12 +20,13 @@ Kind = Literal["standard", "whitening", "switchable"]
 
 
 class NormVariables(NamedTuple):
-    """A norm's variables in its framework. It may lack the first two."""
+    """A norm's variables in its framework. It may lack the first two, and the last."""
 
     weight: Any
     bias: Any
     mean: Any
     spread: Any  # a standard norm's variances, or each group's Σ or G
+    steering: Any = None
 
 
 class NormView(ABC):
@@ -85,7 +89,7 @@ class NormView(ABC):
         return np.diagonal(self.spread(), axis1=1, axis2=2).ravel()[: self.groups.features]
 
     def covariance(self) -> Values:
-        """Each group's Σ with its ridge. If only G is averaged, the Σ that G whitens exactly."""
+        """Each group's running Σ. If only G is averaged, the Σ that G whitens exactly."""
         if self.settings.estimate == "covariance":
             return self.spread()
         inverse = np.linalg.inv(self.spread())
@@ -98,15 +102,50 @@ class NormView(ABC):
         xp, matrix = self.on_device(self.spread())
         return self.read(estimated_whitening(xp, self.settings, RunningState(self.mean(), matrix)))
 
-    def store(self, moments: Moments, batches: int = 0) -> None:
-        """Set the running statistics to those of so many batches, which have these moments."""
-        spread = moments.covariance
+    def usual_samples(self) -> float:
+        """How many samples the layer's training batches have, or 0 if it does not know."""
+        if self.variables.steering is None:
+            return 0.0
+        return float(Steering(*self.read(self.variables.steering)).usual_samples.max())
+
+    def last_weights(self) -> Values:
+        """The weight that each group's average gave its last batch; shape (groups, 1, 1)."""
+        if not isinstance(momentum := self.settings.momentum, str):
+            return np.full((self.groups.count, 1, 1), 1 - momentum)
+        steering = Steering(*self.read(self.variables.steering))
+        weights = np.asarray(batch_weight(namespace_of(steering.weight), steering))
+        return weights[:: self.groups.size, None, None]
+
+    def training_settings(self, samples: float) -> Settings:
+        """The settings that training on batches of ``samples`` goes by.
+
+        With 0, the layer has not trained with a shrinkage of "auto". Its weights may be from before
+        there was any, so it gets none.
+        """
+        unknown = self.settings.shrinkage == "auto" and not samples
+        return replace(self.settings, shrinkage=0) if unknown else self.settings
+
+    def store(self, moments: Moments, batches: int = 0, samples: float | None = None) -> None:
+        """Set the running statistics to those of so many batches, which have these moments.
+
+        They are shrunk as in training, whose batches have ``samples``, or else the usual number.
+        """
+        samples = self.usual_samples() if samples is None else samples
+        settings, (_, mean, spread) = self.training_settings(samples), moments
         if self.kind == "standard":
             spread = spread[:, 0, 0]
-        elif self.kind == "whitening":
+        else:
             # On the device, since the ridge depends on the precision there.
             xp, covariance = self.on_device(spread)
-            state = state_of(xp, self.settings, moments._replace(covariance=covariance))
-            spread = self.read(state.matrix)
-        self.write(self.variables.mean, moments.mean)
+            count = xp.array_like(samples, covariance)
+            if self.kind == "whitening":
+                matrices = state_of(xp, settings, Moments(count, mean, covariance)).matrix
+            else:
+                matrices = shrunk(xp, settings.shrinkage, self.groups, count, covariance)
+            spread = self.read(matrices)
+        self.write(self.variables.mean, mean)
         self.write(self.variables.spread, spread)
+        if self.variables.steering is not None:
+            ridged = moments.covariance + settings.epsilon * np.eye(self.groups.size)
+            steering = at_rest(namespace_of(mean), mean, ridged, samples)
+            self.write(self.variables.steering, np.asarray(steering))

@@ -12,8 +12,9 @@ from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
 from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.recovery import combine
-from bwref._batch.running import RunningState, Statistics
+from bwref._batch.running import State, Statistics
 from bwref._batch.settings import Settings
+from bwref._batch.shrinkage import shrunk
 from bwref._matrices.moments import Moments, SplitMoments, across_replicas, divisor
 from bwref._matrices.solve import solve_with_gradient
 from bwref._variants.examples import MeasuredExamples, Planes, transform
@@ -44,19 +45,20 @@ def whiten(
     kinds: Sequence[str],
     x: Array,
     parameters: Parameters,
-    state: RunningState | None,
+    state: State | None,
     mask: Array | None = None,
     replicas: Replicas | None = None,
 ) -> tuple[Array, Statistics | None]:
     """The output, by a running ``state`` or else by the batch, whose statistics then come too.
 
-    Those are for a `MovingAverage`. Their covariance has no ridge.
+    Those are for a `MovingAverage`. Their covariance is shrunk, as it is in the mixture, but has no
+    ridge.
     """
     check_mask(settings, x, mask)
     groups, replicas = settings.groups(x.shape), replicas if settings.synchronized else None
     check_variables(groups, parameters.weight, parameters.bias, state)
 
-    def run(x: Array, parameters: Parameters, state: RunningState | None, mask: Any) -> Any:
+    def run(x: Array, parameters: Parameters, state: State | None, mask: Any) -> Any:
         planes = Planes(xp, x, settings.axis)
         examples = MeasuredExamples(
             xp, planes.flatten(x), groups, mask := planes.flatten_mask(mask)
@@ -64,9 +66,11 @@ def whiten(
         own, statistics = examples.moments, None
         # Each statistic is how far the example's own mean lies beyond its mean, and a covariance.
         if state is None:
-            batch, apart = _of_batch(xp, groups, own, replicas)
-            statistics = Statistics(*map(xp.stop_gradient, (*batch, batch.covariance)))
-            found = {"batch": (apart, batch.covariance)}
+            (count, mean, of_batch), apart = _of_batch(xp, groups, own, replicas)
+            of_batch = shrunk(xp, settings.shrinkage, groups, count, of_batch)
+            standardizing = _standardizing(xp, of_batch, settings.epsilon)
+            statistics = Statistics(*map(xp.stop_gradient, (count, mean, of_batch, standardizing)))
+            found = {"batch": (apart, of_batch)}
         else:
             # A copy: the backward pass may need it after the state has been updated.
             found = {"batch": ((own.pivot - state.mean) + own.offset, state.matrix + 0)}
@@ -114,6 +118,13 @@ def _of_batch(
         batch, moved = across_replicas(xp, batch, replicas)
         apart = apart - moved
     return batch.joined(), apart
+
+
+def _standardizing(xp: Namespace, covariance: Array, epsilon: float) -> Array:
+    """Batch norm's G, which stands in for the batch's. It is finite only if ``covariance`` is."""
+    identity = xp.identity(covariance.shape[-1], covariance)
+    variances = xp.sum(covariance * identity, axis=-1, keepdims=True)
+    return identity / xp.sqrt(variances + max(epsilon, 1e-30)) + 0 * covariance
 
 
 def _of_layer(xp: Namespace, groups: Groups, own: SplitMoments) -> tuple[Array, Array]:

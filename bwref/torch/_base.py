@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from bwref._arrays import torch_private
 from bwref._arrays.checks import check_number
 from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon
+from bwref._batch.settings import Settings
+from bwref._batch.steering import steering_shape
 from bwref._matrices.methods import canonical_name
 from bwref.torch import _record
 from bwref.torch._calls import wide
@@ -136,12 +138,18 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
     tools which replace or merge them all read ``running_var``, and are refused there.
     """
 
-    def _add_statistics(self, matrices: tuple[int, ...], device: Any, dtype: torch.dtype) -> None:
-        for name, shape, kind in (
-            ("running_mean", (self.num_features,), dtype),
-            (self._matrix_name, matrices, dtype),
-            ("num_batches_tracked", (), torch.long),
-        ):
+    shrinkage: float | str | None = 0  # Modules that were pickled before format 3 have none.
+
+    def _add_statistics(self, settings: Settings, device: Any, dtype: torch.dtype) -> None:
+        features = self.num_features
+        buffers = {
+            "running_mean": ((features,), dtype),
+            self._matrix_name: (settings.groups_of(features).shape, dtype),
+            "num_batches_tracked": ((), torch.long),
+        }
+        if settings.needs_steering:
+            buffers[_record.STEERING] = (steering_shape(features), dtype)
+        for name, (shape, kind) in buffers.items():
             values = torch.empty(shape, device=device, dtype=kind)
             self.register_buffer(name, values if self.track_running_stats else None)
 
@@ -149,16 +157,20 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
     def _matrix_name(self) -> str:
         return f"running_{vars(self).get('estimate', 'covariance')}"
 
-    def _statistics(self) -> tuple[Any, Any, Any]:
-        return self.running_mean, getattr(self, self._matrix_name), self.num_batches_tracked
+    def _statistics(self) -> tuple[Any, Any, Any, Any]:
+        """The mean, the matrices, the steering and the count, any of which may be None."""
+        mean, matrix = self.running_mean, getattr(self, self._matrix_name)
+        return mean, matrix, getattr(self, _record.STEERING, None), self.num_batches_tracked
 
     def reset_running_stats(self) -> None:
         """Start again from a zero mean and no correlations."""
-        mean, matrix, seen = self._statistics()
+        mean, matrix, steering, seen = self._statistics()
         if mean is not None:
             nn.init.zeros_(mean)
             fill_with_identity(matrix, getattr(self, "initial_variance", 1))
             nn.init.zeros_(seen)
+        if steering is not None:
+            nn.init.zeros_(steering)
 
     def reset_parameters(self) -> None:
         """Reset the running statistics, and make the recovery the identity."""
@@ -175,6 +187,8 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
             if value is not None:
                 raise AttributeError(_NO_VARIANCES.format(type(self).__name__))
             name = self._matrix_name  # This is how tools remove a batch norm's statistics.
+            if hasattr(self, _record.STEERING):
+                super().__setattr__(_record.STEERING, None)
         super().__setattr__(name, value)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +197,7 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
         if not torch.compiler.is_compiling():
             self._widen()
             _WIDE_VALUES[self] = [
-                (x, x.detach()) for x in self._statistics()[:2] if type(x) is Tensor
+                (x, x.detach()) for x in self._statistics()[:3] if type(x) is Tensor
             ]
         return super().named_modules(*args, **kwargs)
 
@@ -204,3 +218,9 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
     def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
         self._widen()
         super()._before_loading(state, prefix, version)
+        # The steering has no part in a prediction, so a state loads with or without it.
+        steering, key = self._statistics()[2], prefix + _record.STEERING
+        if steering is None:
+            state.pop(key, None)
+        elif key not in state and (mean := state.get(f"{prefix}running_mean")) is not None:
+            state[key] = torch.zeros(steering.shape, dtype=steering.dtype, device=mean.device)

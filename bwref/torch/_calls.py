@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bwref._arrays.checks import check_axis, check_number, refuse
+from bwref._arrays.checks import check_axis, check_number, check_share, refuse
 from bwref._arrays.namespaces import Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, linked_replicas
 from bwref._arrays.torch_private import not_a_view, traceable_sum
 from bwref._batch import step
 from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.plan import plan_for
-from bwref._batch.running import RunningState
+from bwref._batch.running import RunningState, state_from
 from bwref._batch.settings import Settings, few_samples_for_layer
 
 
@@ -23,13 +23,14 @@ class Attributes(NamedTuple):
 
     num_features: int
     eps: float
-    momentum: float | None = None
+    momentum: float | str | None = None
     axis: int = 1
     method: str = DEFAULT_METHOD
     group_size: int | None = None
     iterations: int = 5
     estimate: str = "covariance"
     synchronized: bool = False
+    shrinkage: float | str | None = 0
 
 
 class Tensors(NamedTuple):
@@ -39,6 +40,7 @@ class Tensors(NamedTuple):
     bias: Tensor | None
     mean: Tensor | None
     matrix: Tensor | None
+    steering: Tensor | None
     seen: Tensor | None
 
 
@@ -47,9 +49,10 @@ def checked(attributes: Attributes) -> Settings:
     given = attributes._asdict()
     eps, momentum, _ = (given.pop(name) for name in ("eps", "momentum", "num_features"))
     if momentum is not None:
-        momentum = check_number("momentum", momentum, "a number from 0 to 1, or None", most=1)
+        momentum = check_share("momentum", momentum, "a number from 0 to 1, 'auto' or None")
     epsilon = check_number("eps", eps, "a finite number, 0 or more")
-    return Settings(epsilon=epsilon, momentum=1 - (momentum or 0), **given)
+    on_old = momentum if isinstance(momentum, str) else 1 - (momentum or 0)
+    return Settings(epsilon=epsilon, momentum=on_old, **given)
 
 
 _checked_once = lru_cache(256)(checked)
@@ -111,15 +114,15 @@ def train(
 ) -> tuple[Tensor, ...]:
     """The output by the batch's statistics, and then the buffers' new values if there are any."""
     batch = Batch(attributes, x, mask, own.mean)
-    weight, bias, mean, matrix = batch.cast(*own[:-1])
-    state = None if own.seen is None else RunningState(mean, matrix)
+    weight, bias, *statistics = batch.cast(*own[:-1])
+    state = None if own.seen is None else state_from(*statistics)
     arrays = (batch.x, weight, bias, batch.mask)
     plan = plan_for(batch.xp, batch.settings, *arrays, state, own_gradient=True)
-    y, statistics = plan.train(*arrays, replicas)
+    y, measured = plan.train(*arrays, replicas)
     if state is None or own.seen is None:
         return (batch.result(y),)
     cumulative = attributes.momentum is None
-    state, seen = plan.average.update_and_count(state, statistics, own.seen, cumulative=cumulative)
+    state, seen = plan.average.update_and_count(state, measured, own.seen, cumulative=cumulative)
     return batch.result(y), *state, seen
 
 
@@ -128,7 +131,7 @@ def infer(
 ) -> Tensor:
     """The output by the running statistics. Pass ``whitening`` if their G is at hand already."""
     batch = Batch(attributes, x, mask, own.mean)
-    weight, bias, mean, matrix, whitening = batch.cast(*own[:-1], whitening)
+    weight, bias, mean, matrix, whitening = batch.cast(*own[:4], whitening)
     state = RunningState(mean, matrix)
     y = step.infer(batch.xp, batch.settings, batch.x, weight, bias, state, batch.mask, whitening)
     return batch.result(y)

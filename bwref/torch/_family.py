@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bwref._arrays.checks import check_count, check_number
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas, torch_replicas
-from bwref._batch.running import MovingAverage, RunningState
+from bwref._batch.running import MovingAverage, state_from
 from bwref._batch.settings import few_samples_for_layer
 from bwref._matrices.methods import canonical_name
 from bwref._variants import group, instance, switchable
@@ -36,8 +36,8 @@ class PerExampleWhitening(WhiteningModule):
         self.affine, self._warned = bool(affine), False
         self.__dict__.update(others)
         settings = checked(self._attributes())
-        # Keep the checked values. The momentum stays as given, since `Settings` holds 1 minus it.
-        for name in others.keys() - {"momentum"}:
+        # Keep the checked values. `Settings` holds 1 minus the momentum, and no shrinkage of None.
+        for name in others.keys() - {"momentum", "shrinkage"}:
             setattr(self, name, getattr(settings, name))
         for name in ("weight", "bias"):
             values = torch.empty(features, device=device, dtype=dtype)
@@ -151,9 +151,10 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
     ``covariance_logits``. After ``eval()``, running averages stand in for the batch's. Arguments
     that are not listed, and the call's, are as for `BatchWhitening`.
 
-    Each covariance stays centred on its own mean, and the running covariance holds no ridge.
-    ``synchronized=True`` breaks a compiled graph. The authors' layer has ``momentum=0.01`` and
-    ``initial_variance=0``, and their ``sw_type=3`` adds ``"layer"``.
+    Each covariance stays centred on its own mean, only the batch's is shrunk, and the running
+    covariance holds no ridge. ``synchronized=True`` breaks a compiled graph. The authors' layer has
+    ``momentum=0.01``, no shrinkage and ``initial_variance=0``, and their ``sw_type=3`` adds
+    ``"layer"``.
 
     Args:
         statistics: What is mixed: ``"batch"``, and any of ``"instance"`` and ``"layer"``. The last
@@ -172,7 +173,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         self,
         num_features: int,
         eps: float = 1e-5,
-        momentum: float | None = 0.1,
+        momentum: float | str | None = "auto",
         affine: bool = True,
         track_running_stats: bool = True,
         device: Any = None,
@@ -181,6 +182,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         axis: int = 1,
         method: str | None = None,
         group_size: int | None = 16,
+        shrinkage: float | str | None = None,
         iterations: int = 5,
         statistics: Sequence[str] = ("batch", "instance"),
         tied: bool = False,
@@ -189,7 +191,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         initial_variance: float = 1.0,
     ) -> None:
         others = {"axis": axis, "group_size": group_size, "iterations": iterations}
-        running = {"momentum": momentum, "synchronized": synchronized}
+        running = {"momentum": momentum, "shrinkage": shrinkage, "synchronized": synchronized}
         super().__init__(num_features, eps, method, affine, device, dtype, **others, **running)
         self.track_running_stats, self.process_group = bool(track_running_stats), process_group
         self.statistics, self.tied = switchable.checked_kinds(statistics), bool(tied)
@@ -198,8 +200,8 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         for name, wanted in (("mean_logits", True), ("covariance_logits", not tied)):
             values = torch.empty(len(self.statistics), device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if wanted else None)
-        shape = settings_of(self._attributes()).groups_of(self.num_features).shape
-        self._add_statistics(shape, device, wide(dtype or torch.get_default_dtype()))
+        settings = settings_of(self._attributes())
+        self._add_statistics(settings, device, wide(dtype or torch.get_default_dtype()))
         self._add_method_buffer(device)
         self.reset_parameters()
 
@@ -217,7 +219,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         logits = (self.mean_logits, self.mean_logits if self.tied else self.covariance_logits)
         self._widen()
         tracks = self.track_running_stats or not self.training
-        buffers: tuple[Any, ...] = self._statistics() if tracks else (None, None, None)
+        buffers: tuple[Any, ...] = self._statistics() if tracks else (None,) * 4
         own = (self.weight, self.bias, *logits, *buffers)
         by_batch = self.training or self.running_mean is None
         arguments = (tuple(self._attributes()), self.statistics, by_batch, input, mask, own)
@@ -227,7 +229,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
             y, *new = _whiten_switchable(*arguments)
             if self.training:
                 self._warn_once(few_samples_for_layer, input.shape)
-        for buffer, value in zip(buffers, new, strict=False):
+        for buffer, value in zip([x for x in buffers if x is not None], new, strict=False):
             buffer.copy_(value.detach())
         return y
 
@@ -263,8 +265,8 @@ def _whiten_switchable(
     *floats, seen = own
     like = next(each for each in reversed(floats) if each is not None)
     batch = Batch(given := Attributes(*attributes), x, mask, like)
-    *parameters, mean, matrix = batch.cast(*floats)
-    xp, settings, state = batch.xp, batch.settings, RunningState(mean, matrix)
+    *parameters, mean, matrix, steering = batch.cast(*floats)
+    xp, settings, state = batch.xp, batch.settings, state_from(mean, matrix, steering)
     y, statistics = switchable.whiten(
         xp,
         settings,

@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 from bwref._arrays.checks import check_choice, check_count
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import torch_replicas
+from bwref._batch.defaults import DEFAULT_GROUP_SIZE
 from bwref._batch.recovery import RECOVERIES, weight_shape
 from bwref._batch.remembered import RememberedWhitening
 from bwref._batch.running import RunningState, estimated_whitening
@@ -32,8 +33,9 @@ class BatchWhitening(RunningNorm):
         num_features: The length of the feature axis.
         eps: The ridge on the covariance's diagonal. It is raised where rounding would swamp it.
             None means a batch norm's 1e-5 for the ``"-cor"`` methods, and 1e-3 for the others.
-        momentum: The weight on the **new** value in the running averages, as in PyTorch. None
-            weighs all batches alike.
+        momentum: The weight on the **new** value in the running averages, as in PyTorch. With
+            ``"auto"`` it is 0.01 to 0.1 while the batches differ only by chance, and rises as far
+            as 1 while they drift, so that the averages keep up. None weighs all batches alike.
         affine: Whether to learn ``weight``, which is W above, and ``bias``.
         track_running_stats: If false, there are no running averages, and ``eval()`` changes
             nothing.
@@ -43,7 +45,10 @@ class BatchWhitening(RunningNorm):
         method: As for `bwref.whiten`. None means ``"itn-cor"``, whose output does not depend on
             the features' units, or ``"itn"`` once the module has loaded a state of that method.
         group_size: Consecutive features whitened together; the last group may be smaller. None
-            means one group. Keep it well below the number of samples in a batch.
+            means one group. Groups of 16 save time on a CPU.
+        shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
+            ``"auto"`` goes by the number of samples, so that with few the module turns into batch
+            norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.
         iterations: ItN's number of Newton steps.
         estimate: What is averaged: ``"covariance"`` or ``"whitening"``. It names the buffer,
             ``running_covariance`` or ``running_whitening``.
@@ -62,10 +67,12 @@ class BatchWhitening(RunningNorm):
     Buffers:
         ``running_mean`` has shape (d,), and the running matrices (groups, g, g), as in
         `bwref.RunningState`. ``num_batches_tracked`` does not count an empty or non-finite batch,
-        which changes no statistic. The name of a last buffer, such as ``method_itn_cor``, records
-        the method. A checkpoint of another method or estimate is refused, even with
-        ``strict=False``. A coloring's ``weight`` holds matrices, so reset it with
-        ``reset_parameters()``, and do not fill it with ones as for a batch norm.
+        which changes no statistic. If the momentum or the shrinkage is ``"auto"``,
+        ``running_steering`` remembers the recent batches. It starts afresh if a checkpoint lacks
+        it. The name of a last buffer, such as ``method_itn_cor``, records the method. A checkpoint
+        of another method or estimate is refused, even with ``strict=False``. A coloring's
+        ``weight`` holds matrices, so reset it with ``reset_parameters()``, and do not fill it with
+        ones as for a batch norm.
 
     Inference:
         G is kept until the statistics change. Checking for that makes the host wait for a GPU, so
@@ -88,7 +95,7 @@ class BatchWhitening(RunningNorm):
         self,
         num_features: int,
         eps: float | None = None,
-        momentum: float | None = 0.1,
+        momentum: float | str | None = "auto",
         affine: bool = True,
         track_running_stats: bool = True,
         device: Any = None,
@@ -96,7 +103,8 @@ class BatchWhitening(RunningNorm):
         *,
         axis: int = 1,
         method: str | None = None,
-        group_size: int | None = 64,
+        group_size: int | None = DEFAULT_GROUP_SIZE,
+        shrinkage: float | str | None = None,
         iterations: int = 5,
         estimate: str = "covariance",
         recovery: str = "scale_shift",
@@ -107,8 +115,9 @@ class BatchWhitening(RunningNorm):
         super().__init__(method, eps)
         self.num_features = features = check_count("num_features", num_features, 1)
         given = (momentum, axis, self.method, group_size, iterations, estimate, synchronized)
-        settings = _calls.checked(Attributes(features, self.eps, *given))
-        self.momentum = None if momentum is None else float(momentum)
+        settings = _calls.checked(Attributes(features, self.eps, *given, shrinkage))
+        self.momentum = momentum if isinstance(momentum, str | None) else float(momentum)
+        self.shrinkage = None if shrinkage is None else settings.shrinkage
         self.affine, self.track_running_stats = bool(affine), bool(track_running_stats)
         self.axis, self.estimate = settings.axis, settings.estimate
         self.group_size, self.iterations = settings.group_size, settings.iterations
@@ -126,7 +135,7 @@ class BatchWhitening(RunningNorm):
         for name, shape in shapes.items():
             values = torch.empty(shape, device=device, dtype=dtype) if shape else None
             self.register_parameter(name, None if values is None else nn.Parameter(values))
-        self._add_statistics(groups.shape, device, wide(dtype))
+        self._add_statistics(settings, device, wide(dtype))
         self._add_method_buffer(device)
         self.reset_parameters()
 
@@ -145,7 +154,7 @@ class BatchWhitening(RunningNorm):
             return _calls.infer(attributes, input, mask, own, self._whitening_for_inference())
 
         if not self.track_running_stats:
-            own = Tensors(own.weight, own.bias, None, None, None)
+            own = Tensors(own.weight, own.bias, None, None, None, None)
         synchronized = self.synchronized and self.training
         if traced:
             group = self._named_group() if synchronized else None
@@ -178,7 +187,7 @@ class BatchWhitening(RunningNorm):
 
     def _whitening(self, derive: Callable[..., Any] = estimated_whitening) -> Any:
         """The G of the running statistics."""
-        mean, matrix, _ = self._statistics()
+        mean, matrix, *_ = self._statistics()
         state = RunningState(mean, matrix.to(wide(matrix.dtype)))
         return derive(namespace_of(matrix), settings_of(self._attributes()), state)
 

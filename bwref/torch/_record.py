@@ -16,6 +16,9 @@ from bwref._batch.defaults import method_after_loading
 
 _START = "method_"
 
+STEERING = "running_steering"
+"""The buffer that format 3 adds, if the momentum or the shrinkage is "auto"."""
+
 
 def name(method: str) -> str:
     return _START + method.replace("-", "_")
@@ -83,7 +86,8 @@ def check_assigned(module: Any, record: Tensor | None) -> None:
 
 def _learned(module: Any) -> dict[str, Tensor]:
     tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    return {key: x for key, x in tensors if not key.startswith((_START, "num_batches_tracked"))}
+    optional = (_START, STEERING, "num_batches_tracked")
+    return {key: x for key, x in tensors if not key.startswith(optional)}
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -28,7 +28,7 @@ PRECISIONS = {
 def _batch_whitening(method):
     def make(x, policy):
         settings = {"method": method, "group_size": 16, "epsilon": 1e-3}
-        return layers.BatchWhitening(**settings, dtype=policy), partial(oracle.whiten, **settings)
+        return layers.BatchWhitening(**settings, dtype=policy), partial(oracle.layer, **settings)
 
     return make
 

@@ -5,7 +5,6 @@ import csv
 import keras
 import numpy as np
 import pytest
-import scipy.linalg
 
 from bwkeras.callbacks import WhiteningMonitor
 from bwkeras.layers import BatchWhitening
@@ -33,10 +32,9 @@ def test_logs_reach_the_csv_logger(rng, tmp_path, estimate):
 
     sequence = [matrices(batch) for batch in x.reshape(8, 20, 5)]
     entries = np.array([np.concatenate([block.ravel() for block in each]) for each in sequence])
-    average = np.eye(5)
-    for blocks in 2 * sequence:
-        average = 0.9 * average + 0.1 * scipy.linalg.block_diag(*blocks)
-    condition = max(map(np.linalg.cond, oracle.blocks(average, 3)))
+    _, average, weights = oracle.steered_average(2 * np.split(x, 8), "zca", 3, estimate)[-1]
+    assert weights.max() > 0.1
+    condition = max(map(np.linalg.cond, average))
     expected = {
         "block/white/diversity": entries.std(axis=0).mean(),
         "block/white/normalized_diversity": (entries / np.linalg.norm(entries, axis=0))

@@ -14,7 +14,7 @@ from tests.support.oracle import DATA, assert_close
 def test_a_flax_state(name, settings):
     module = bwref.flax.BatchWhitening(10, **settings, rngs=nnx.Rngs(0))
     values = serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
-    assert set(values) == set(nnx.state(module))
+    assert {*values, "steering"} == set(nnx.state(module))
     nnx.update(module, values)
     assert_close(module(EXPECTED["x"], use_running_average=True), EXPECTED[f"flax-{name}"], 1e-5)
 
@@ -58,7 +58,8 @@ def test_a_default_state_loads_only_with_its_method(load, name, own, others):
     values, x, y = stored(name)
 
     def predict(settings):
-        module = bwref.flax.BatchWhitening(6, **settings, rngs=nnx.Rngs(0))
+        fixed = {"momentum": 0.9, "shrinkage": 0} if load is by_merge else {}
+        module = bwref.flax.BatchWhitening(6, **settings, **fixed, rngs=nnx.Rngs(0))
         return load(module, values)(x, use_running_average=True)
 
     assert_close(predict(own), y, 1e-5)

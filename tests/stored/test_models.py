@@ -120,9 +120,9 @@ def test_a_gan_with_its_optimizers(load_class):
 @pytest.mark.parametrize(
     ("layer", "shape", "names"),
     [
-        (layers.BatchWhitening, (8, 3), "gamma beta moving_mean moving_covariance"),
+        (layers.BatchWhitening, (8, 3), "gamma beta moving_mean moving_covariance moving_steering"),
         (
-            lambda: layers.BatchWhitening(estimate="whitening"),
+            lambda: layers.BatchWhitening(momentum=0.9, shrinkage=0, estimate="whitening"),
             (8, 3),
             "gamma beta moving_mean moving_whitening",
         ),

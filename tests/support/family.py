@@ -29,12 +29,20 @@ def group(x, method="itn", groups=32, mask=None, **others):
 
 
 def switchable(
-    x, logits=((0, 0), (0, 0)), method="itn-cor", group_size=16, mask=None, running=None
+    x,
+    logits=((0, 0), (0, 0)),
+    method="itn-cor",
+    group_size=16,
+    mask=None,
+    running=None,
+    shrinkage=None,
 ):
     """Two logits mix the batch and the instance, and a third the layer."""
     x, features = np.asarray(x, np.float64), x.shape[-1]
     y, mask = np.zeros(x.shape), np.ones(x.shape[:-1], bool) if mask is None else mask
-    batch = running or (x[mask].mean(0), oracle.covariance_of(x[mask]))
+    shrinkage = oracle.default_shrinkage(method) if shrinkage is None else shrinkage
+    of_batch = scipy.linalg.block_diag(*oracle.covariances(x[mask], group_size, 0, shrinkage))
+    batch = running or (x[mask].mean(0), of_batch)
     for i, kept in enumerate(mask):
         if not len(rows := x[i][kept]):
             continue

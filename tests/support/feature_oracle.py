@@ -34,12 +34,16 @@ def each_traced(features, by_method):
     return pytest.mark.parametrize(("feature", "norm"), pairs)
 
 
+def _as_the_method_sees_it(method):
+    return oracle.covariances(X, shrinkage=oracle.default_shrinkage(method))[0]
+
+
 def statistics(norm, estimate="covariance"):
     """X's mean, and its variances for the control or else the stack that a layer keeps."""
     covariance = oracle.covariance_of(X)
     if norm == "control":
         return X.mean(0), np.diag(covariance).astype("float32")
-    matrix = covariance + 1e-3 * np.eye(4)
+    matrix = _as_the_method_sees_it(norm)
     if estimate == "whitening":
         matrix = oracle.whitening_matrix(matrix, norm, 2)
     matrix = np.diag(matrix)[:, None, None] if norm == "bn" else matrix[None]
@@ -48,14 +52,14 @@ def statistics(norm, estimate="covariance"):
 
 def check(norm, results, to_numpy=np.asarray):
     method = "bn" if norm == "control" else norm
-    loss = oracle.loss_near(X, DY, method, iterations=2)
+    loss = oracle.loss_near(X, DY, method, iterations=2, shrinkage=None)
 
     def slope(x):
         return oracle.directional_derivative(loss, x, V, step=1e-3)
 
-    matrix = oracle.whitening_matrix(oracle.covariance_of(X) + 1e-3 * np.eye(4), method, 2)
+    matrix = oracle.whitening_matrix(_as_the_method_sees_it(method), method, 2)
     expected = {
-        "y": lambda: oracle.whiten(X, method, iterations=2),
+        "y": lambda: oracle.layer(X, method, iterations=2),
         "inference_dx": lambda: DY @ matrix,
         "slope": lambda: slope(X),
         "curvature": lambda: oracle.directional_derivative(slope, X, V, step=1e-3),

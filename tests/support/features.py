@@ -20,5 +20,7 @@ def build(norm, estimate="covariance", **arguments):
             momentum=0, method=norm, iterations=2, estimate=estimate, **arguments
         )
     layer.build((None, 4))
-    layer.set_weights([*layer.get_weights()[:2], *feature_oracle.statistics(norm, estimate)])
+    statistics = feature_oracle.statistics(norm, estimate)
+    for variable, value in zip(layer.weights[2:4], statistics, strict=True):
+        variable.assign(value)
     return layer

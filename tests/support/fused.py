@@ -73,6 +73,7 @@ def whitener(convert, method, iterations=5):
 def check_small_matrices(convert, method, features, size, iterations):
     """ItN, whose small matrices run as recorded programs, and the running average."""
     rng, settings = np.random.default_rng(0), {"group_size": size, "iterations": iterations}
+    settings["shrinkage"] = shrinkage = oracle.default_shrinkage(method)
     x = oracle.correlated(rng, (150, features)).astype("float32")
     dy = rng.normal(size=x.shape).astype("float32")
     y, pullback = bwref.whiten_vjp(convert(x), method, **settings)
@@ -84,9 +85,19 @@ def check_small_matrices(convert, method, features, size, iterations):
     estimator = bwref.RunningEstimator(method, estimate="whitening", momentum=0.25, **settings)
     mean, matrix = map(np.asarray, estimator.update(estimator.init(convert(x)), convert(x)))
     assert_close(mean, 0.75 * x.mean(0, dtype=float), 1e-5)
-    blocks = oracle.blocks(oracle.covariance_of(x) + 1e-3 * np.eye(features), size)
+    blocks = oracle.covariances(x, size, shrinkage=shrinkage)
     for stored, block in zip(matrix, blocks, strict=True):
         expected, width = np.eye(len(stored)), len(block)
         expected[:width, :width] *= 0.25
         expected[:width, :width] += 0.75 * oracle.whitening_matrix(block, method, iterations)
         assert_close(stored, expected, 1e-4)
+
+    batches = oracle.drifting(rng, [40, 40, 40, 9], features)
+    estimator = bwref.RunningEstimator(
+        method, momentum="auto", group_size=size, shrinkage=shrinkage
+    )
+    state = estimator.init(convert(x))
+    for batch in batches:
+        state = estimator.update(state, convert(batch.astype("float32")))
+    expected = oracle.steered_average(batches, method, size, shrinkage=shrinkage)[-1]
+    oracle.assert_state(state.mean, state.matrix, expected, 1e-4)

@@ -1,7 +1,8 @@
 """Batches that break careless whitening code, and the right result for each.
 
 Each check takes ``whiten(x, dy=None)``, which returns ``(y, dx)`` for one full group with
-ε = `EPSILON`, the method's name, and whether the backend has float64 to decompose in.
+ε = `EPSILON`, the method's name, whether the backend has float64 to decompose in, and the
+shrinkage: for a layer that is None, the method's default.
 
 `CHECKS` run once for each implementation of the arithmetic, and `FOR_WRAPPERS` through each module
 that only holds the variables.
@@ -34,49 +35,49 @@ def assert_bounded(x, y, dx, epsilon=EPSILON):
         assert total_variance(y) >= 0.15 * strongest / (strongest + max(epsilon, 1e-12))
 
 
-def assert_keeps_the_variance(whiten, method, x):
+def assert_keeps_the_variance(whiten, method, x, shrinkage):
     """For batches whose output is not unique, or not within float32's reach, but its size is."""
     y, dx = whiten(x)
     assert_bounded(x, y, dx)
     assert dx.any()
-    expected = total_variance(oracle.whiten(x, method, epsilon=EPSILON))
+    expected = total_variance(oracle.whiten(x, method, epsilon=EPSILON, shrinkage=shrinkage))
     assert_close(total_variance(y), expected, 0.02)
 
 
-def fewer_rows_than_features(whiten, method, wide):
-    assert_keeps_the_variance(whiten, method, 100 * randn(32, 64))
+def fewer_rows_than_features(whiten, method, wide, shrinkage=0):
+    assert_keeps_the_variance(whiten, method, 100 * randn(32, 64), shrinkage)
 
 
-def duplicated_columns(whiten, method, wide):
+def duplicated_columns(whiten, method, wide, shrinkage=0):
     for scale in (1, 100, 1e4):
         y, dx = whiten(x := scale * np.tile(randn(512, 4), 4))
         assert_bounded(x, y, dx)
         assert total_variance(y) > 3.9  # the four real directions are still there
 
 
-def unequal_scales(whiten, method, wide):
+def unequal_scales(whiten, method, wide, shrinkage=0):
     y, dx = whiten(x := randn(4096, 16) * np.geomspace(0.1, 1e4, 16))
     assert_bounded(x, y, dx)
     if wide and method in EXACT_METHODS:
         assert_close(oracle.covariance_of(y), np.eye(16), 1e-2)
 
 
-def dead_channels(whiten, method, wide):
+def dead_channels(whiten, method, wide, shrinkage=0):
     x = randn(512, 16) * (np.arange(16) % 3 > 0)
     y, dx = whiten(x)
     assert_bounded(x, y, dx)
-    expected = oracle.whiten(x, method, epsilon=EPSILON)
+    expected = oracle.whiten(x, method, epsilon=EPSILON, shrinkage=shrinkage)
     assert_close(y, expected, 2e-3)
 
 
-def constant_batch(whiten, method, wide):
+def constant_batch(whiten, method, wide, shrinkage=0):
     for value in (0, 0.1, -1e6 / 3):
         y, dx = whiten(np.full((512, 16), value))
         assert not y.any()
         assert np.isfinite(dx).all()
 
 
-def tied_eigenvalues(whiten, method, wide):
+def tied_eigenvalues(whiten, method, wide, shrinkage=0):
     # Columns of a Hadamard matrix: their covariance is the identity without any rounding.
     rows, columns = np.arange(512)[:, None], np.arange(1, 17)
     x = (-1.0) ** sum((rows & columns) >> bit & 1 for bit in range(5))
@@ -85,22 +86,26 @@ def tied_eigenvalues(whiten, method, wide):
     y, dx = whiten(x, dy)
     assert_bounded(x, y, dx)
     if method != "pca":  # which has no derivative here
-        loss = lambda x: np.sum(dy * oracle.whiten(x, method, epsilon=EPSILON))  # noqa: E731
+        loss = oracle.loss_near(x, dy, method, epsilon=EPSILON, shrinkage=shrinkage)
         oracle.assert_gradient(dx, loss, x, 1e-4)
 
 
-def large_mean(whiten, method, wide):
+def large_mean(whiten, method, wide, shrinkage=0):
     x = (randn(512, 16) * np.linspace(1, 2, 16) + 1e4).astype(np.float32)
-    assert_close(whiten(x)[0], oracle.whiten(x - np.float32(1e4), method, epsilon=EPSILON), 1e-4)
+    assert_close(
+        whiten(x)[0],
+        oracle.whiten(x - np.float32(1e4), method, epsilon=EPSILON, shrinkage=shrinkage),
+        1e-4,
+    )
 
 
-def one_row(whiten, method, wide):
+def one_row(whiten, method, wide, shrinkage=0):
     y, dx = whiten(100 * randn(1, 16))
     assert not y.any()
     assert np.isfinite(dx).all()
 
 
-def non_finite_entry(whiten, method, wide):
+def non_finite_entry(whiten, method, wide, shrinkage=0):
     for value in (np.nan, np.inf, -np.inf, 1e30):
         for row in (0, 7):
             x = randn(512, 16)
@@ -108,14 +113,14 @@ def non_finite_entry(whiten, method, wide):
             assert not np.isfinite(whiten(x)[0]).all()
 
 
-def empty_batch(whiten, method, wide):
+def empty_batch(whiten, method, wide, shrinkage=0):
     y, dx = whiten(np.zeros((0, 16)))
     assert y.shape == dx.shape == (0, 16)
 
 
-def extreme_magnitudes(whiten, method, wide):
+def extreme_magnitudes(whiten, method, wide, shrinkage=0):
     for scale in (1e-30, 1e-12, 1e12, 1e15):
-        assert_keeps_the_variance(whiten, method, scale * randn(512, 16))
+        assert_keeps_the_variance(whiten, method, scale * randn(512, 16), shrinkage)
         singular = scale * np.tile(randn(512, 4), 4)
         assert_bounded(singular, *whiten(singular))
 

@@ -57,7 +57,7 @@ class Contract:
 
     @pytest.mark.parametrize("check", FOR_WRAPPERS)
     def test_hard_input(self, check):
-        check(self.whitener(unchanged=check in HARMLESS), DEFAULT, self.wide)
+        check(self.whitener(unchanged=check in HARMLESS), DEFAULT, self.wide, None)
 
     @pytest.mark.parametrize(
         ("method", "recovery", "shape", "axis"),
@@ -81,7 +81,7 @@ class Contract:
         point = {"x": x, "gamma": gamma, "beta": beta}
 
         def expected(**changed):
-            return oracle.whiten(method=method, axis=axis, group_size=4, **point | changed)
+            return oracle.layer(method=method, axis=axis, group_size=4, **point | changed)
 
         assert_close(y, expected(), 1e-4)
         for (name, value), gradient in zip(point.items(), [dx, *d_weights], strict=True):
@@ -106,6 +106,13 @@ class Contract:
         )
         assert_close(y, (x - mean) @ whitening.T, 1e-4)
         assert_close(dx, dy @ whitening, 1e-4)
+
+    def test_the_default_average_follows_its_rule(self, rng):
+        module, batches = self.make(10, group_size=4), oracle.drifting(rng, [24] * 6 + [5, 24], 10)
+        for batch in batches:
+            self.run(module, batch.astype("float32"))
+        expected = oracle.steered_average(batches, DEFAULT, 4, shrinkage="auto")[-1]
+        oracle.assert_state(*self.statistics(module), expected, 1e-4)
 
     @pytest.mark.parametrize("axis", [1, -1])
     def test_a_mask_leaves_samples_out(self, rng, axis):
@@ -135,8 +142,8 @@ class Contract:
         assert y.dtype.name == dx.dtype.name == half
         assert [each.dtype for each in self.statistics(module)] == ["float32"] * 2
         x, dy, rounding = x.astype(float), dy.astype(float), 2**-10 if half == "float16" else 2**-7
-        assert_close(y, oracle.whiten(x, method), rounding)
-        oracle.assert_gradient(dx, oracle.loss_near(x, dy, method), x, rounding)
+        assert_close(y, oracle.layer(x, method), rounding)
+        oracle.assert_gradient(dx, oracle.loss_near(x, dy, method, shrinkage=None), x, rounding)
 
     def test_few_samples_warn_once(self):
         module = self.make(24, method="zca", group_size=12)
@@ -153,6 +160,7 @@ class Contract:
         [
             *[("method", "qr"), ("group_size", 0), ("iterations", 0), ("axis", 1.0)],
             *[("estimate", "mean"), ("recovery", "none"), ("epsilon", -1), ("momentum", 1.5)],
+            *[("momentum", "fast"), ("shrinkage", 1.5), ("shrinkage", "oas"), ("shrinkage", True)],
         ],
     )
     def test_a_bad_argument_is_named(self, name, value):

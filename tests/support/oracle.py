@@ -53,17 +53,100 @@ def blocks(matrix, group_size):
     return [matrix[i : i + size, i : i + size] for i in range(0, len(matrix), size)]
 
 
-def whiten(x, method, *, axis=-1, group_size=None, epsilon=1e-3, iterations=5, gamma=None, beta=0):
+def shrunk(block, samples, shrinkage):
+    """One group's covariance, with its correlations shrunk."""
+    if shrinkage == "auto":
+        k = 4 if samples >= 8 else 32 / samples
+        shrinkage = k * len(block) / (k * len(block) + samples)
+    return (1 - shrinkage) * block + shrinkage * np.diag(np.diag(block))
+
+
+def default_shrinkage(method):
+    return "auto" if method == DEFAULT else 0
+
+
+def covariances(rows, group_size=None, epsilon=1e-3, shrinkage=0, samples=None):
+    """Each group's Σ, as its method sees it in a batch of ``samples``: by default of ``rows``."""
+    return [
+        shrunk(block, samples or len(rows), shrinkage) + epsilon * np.eye(len(block))
+        for block in blocks(covariance_of(rows), group_size)
+    ]
+
+
+def whiten(
+    x,
+    method,
+    *,
+    axis=-1,
+    group_size=None,
+    epsilon=1e-3,
+    iterations=5,
+    shrinkage=0,
+    gamma=None,
+    beta=0,
+):
     moved = np.moveaxis(np.asarray(x, np.float64), axis, -1)
     rows = moved.reshape(-1, moved.shape[-1])
-    covariance = covariance_of(rows) + epsilon * np.eye(rows.shape[1])
-    matrices = [whitening_matrix(b, method, iterations) for b in blocks(covariance, group_size)]
+    shrinkage = default_shrinkage(method) if shrinkage is None else shrinkage
+    matrices = [
+        whitening_matrix(block, method, iterations)
+        for block in covariances(rows, group_size, epsilon, shrinkage)
+    ]
     y = (rows - rows.mean(0)) @ scipy.linalg.block_diag(*matrices).T
     if np.ndim(gamma) == 3:  # a coloring for each group, the last of which may be padded
         gamma = scipy.linalg.block_diag(*gamma)[: y.shape[1], : y.shape[1]]
     if gamma is not None:
         y = y * gamma if np.ndim(gamma) == 1 else y @ np.transpose(gamma)
     return np.moveaxis((y + beta).reshape(moved.shape), -1, axis)
+
+
+def layer(x, method=DEFAULT, **settings):
+    """`whiten` with the shrinkage that a layer has by default."""
+    return whiten(x, method, **{"shrinkage": None, **settings})
+
+
+def steered_average(batches, method, group_size=None, estimate="covariance", **settings):
+    """After each batch, the mean, each group's matrix and its weight, for ``momentum="auto"``."""
+    features = batches[0].shape[1]
+    parts = np.split(np.arange(features), range(0, features, group_size or features)[1:])
+    mean, matrices, history = np.zeros(features), [np.eye(len(part)) for part in parts], []
+    (slow, usual, average_miss), squares = np.zeros((3, features)), np.zeros(len(parts))
+    weights, last = np.full(len(parts), 0.1), 0
+    for step, batch in enumerate(np.asarray(each, np.float64) for each in batches):
+        share, last = len(batch) / max(len(batch), last), len(batch)
+        for i, covariance in enumerate(covariances(batch, group_size, **settings)):
+            own, whitening = parts[i], whitening_matrix(covariance, method)
+            if share > 0.5:
+                deviation = np.sqrt(np.diag(covariance))
+                usual[own] = 0.9 * usual[own] + 0.1 * deviation if step else deviation
+                steady = whitening @ np.diag(deviation / usual[own])
+                miss = batch.mean(0)[own] + deviation - slow[own]
+                slow[own] += 0.1 * miss
+                average_miss[own] = 0.9 * average_miss[own] + 0.1 * miss
+                squares[i] = 0.9 * squares[i] + 0.1 * np.sum((steady @ miss) ** 2)
+                persistence = np.sum((steady @ average_miss[own]) ** 2) / squares[i]
+                sunk = 1 / (1 / weights[i] + 1 / 4)
+                least = np.clip(max(len(batch) / share / 10_000, sunk), 0.01, 0.1)
+                weights[i] = np.clip(4 * (persistence - 0.04), least, 1) if step else 0.1
+            target = covariance if estimate == "covariance" else whitening
+            mean[own] += share * weights[i] * (batch.mean(0) - mean)[own]
+            matrices[i] = matrices[i] + share * weights[i] * (target - matrices[i])
+        history.append((mean.copy(), list(matrices), share * weights))
+    return history
+
+
+def drifting(rng, lengths, features, speed=0.3):
+    """Batches of these lengths, whose mean moves one way."""
+    rows = np.split(correlated(rng, (sum(lengths), features)), np.cumsum(lengths)[:-1])
+    direction = speed * rng.normal(size=features)
+    return [batch + step * direction for step, batch in enumerate(rows)]
+
+
+def assert_state(mean, stack, expected, tolerance):
+    """Compare a mean and a padded stack with an entry of `steered_average`."""
+    assert_close(mean, expected[0], tolerance)
+    for matrix, block in zip(np.asarray(stack), expected[1], strict=True):
+        assert_close(matrix[: len(block), : len(block)], block, tolerance)
 
 
 def loss_near(x, dy, method, *, axis=-1, **settings):

@@ -29,7 +29,7 @@ def step(strategy, scenario):
             return tf.reduce_sum(y * dy), y
 
         y, (dx, *d_weights) = native.gradients(loss, x, layer.trainable_weights)
-        return y, dx, d_weights, [tf.identity(w.value) for w in layer.non_trainable_weights]
+        return y, dx, d_weights, [tf.identity(w.value) for w in layer.non_trainable_weights[:2]]
 
     batches = strategy.experimental_distribute_values_from_function(share)
     results = tf.function(lambda b: strategy.run(replica_step, (b,)), autograph=False)(batches)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import keras
+import numpy as np
 import torch
 
 from bwkeras import layers
@@ -31,8 +32,11 @@ def train_in_parallel(rank):
     return model.get_weights()
 
 
-def train_on_a_mesh(shape):
-    """Every kind of norm under ``ModelParallel``, or in one process if ``shape`` is None."""
+def train_on_a_mesh(shape, copies=1):
+    """Every kind of norm under ``ModelParallel``, or in one process if ``shape`` is None.
+
+    Every process feeds the same examples, so a mesh's batch has so many ``copies`` of them.
+    """
     scope = nullcontext()
     if shape:
         mesh = keras.distribution.DeviceMesh(shape, ["batch", "model"])
@@ -48,7 +52,8 @@ def train_on_a_mesh(shape):
         model = keras.Sequential([*stack, keras.layers.Dense(1)])
         model.compile("sgd", "mse")
         x = torch.randn(16, 12, 7, generator=torch.Generator().manual_seed(0)).numpy()
-        model.fit(x, x[..., :1], batch_size=16, epochs=2, shuffle=False, verbose=0)
+        x = np.tile(x, (copies, 1, 1))
+        model.fit(x, x[..., :1], batch_size=len(x), epochs=2, shuffle=False, verbose=0)
         return model.get_weights()
 
 

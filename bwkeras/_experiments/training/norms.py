@@ -78,6 +78,7 @@ class NormSpec:
         return (whitening if whitening and self.method != "bn" else BatchWhitening)(
             method=self.method,
             group_size=self.group_size,
+            shrinkage=0,
             iterations=iterations,
             recovery=recovery or "scale_shift",
             **common,

@@ -9,7 +9,7 @@ _CODES = (
     *("constant", "identity", "is_feature", "load", "store", "add", "subtract", "multiply"),
     *("divide", "less", "where", "sqrt", "transpose", "sum_across", "sum_down", "product"),
 )
-_STEP = struct.Struct("15if")
+_STEP = struct.Struct("16if")
 
 
 @lru_cache(512)
@@ -33,6 +33,6 @@ def assembled(program: Program) -> tuple[bytes, int]:
         array = int(step.value) if step.name in ("load", "store") else 0
         fields = [x for operand in (operands[-1], *sources) for x in operand]
         shared = not program.layouts[array]
-        code += _STEP.pack(_CODES.index(step.name), *fields, array, shared, step.value)
+        code += _STEP.pack(_CODES.index(step.name), *fields, array, step.row, shared, step.value)
         free += [operands[source][0] for source in set(step.inputs) if last_use[source] == index]
     return code, count

@@ -4,7 +4,8 @@ A step does some hundred operations on matrices of a few thousand entries. One b
 overhead would cost more than their arithmetic.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, namespace_of
 from bwref._arrays.nests import Structure, flatten, unflatten
-from bwref._passes.fused.symbols import Instruction, Recorder, Unrecordable
+from bwref._passes.fused.symbols import Instruction, Recorder, Rows, Unrecordable
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,17 +58,24 @@ def record(
         outputs, results = flatten(written(xp, inputs))
     except Unrecordable:
         return None
-    steps = _in_order(list(xp.nodes), [x.node for x in outputs], len(inputs))
+    stores: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for array, output in enumerate(outputs, len(inputs)):
+        for row, symbol in enumerate(output.rows if isinstance(output, Rows) else [output]):
+            stores[symbol.node].append((array, row))
+    steps = _in_order(list(xp.nodes), stores)
     layouts = tuple(x.axes for x in (*inputs, *outputs))
     return Program(groups, steps, layouts, tuple(x.shape for x in outputs), results, written)
 
 
-def _in_order(nodes: list[Instruction], outputs: list[int], inputs: int) -> tuple[Instruction, ...]:
+def _in_order(
+    nodes: list[Instruction], stores: Mapping[int, list[tuple[int, int]]]
+) -> tuple[Instruction, ...]:
     """The steps that the outputs depend on, in an order that keeps few values alive at once.
 
+    ``stores`` has, for each node that is an output, the arrays and rows that it goes to.
     Each input is loaded just before its first use, and each result is stored as soon as it exists.
     """
-    needed = set(outputs)
+    needed = set(stores)
     for index in reversed(range(len(nodes))):
         needed.update(nodes[index].inputs if index in needed else ())
     steps: list[Instruction] = []
@@ -78,11 +86,13 @@ def _in_order(nodes: list[Instruction], outputs: list[int], inputs: int) -> tupl
             node = nodes[index]._replace(inputs=tuple(map(place, nodes[index].inputs)))
             places[index] = len(steps)
             steps.append(node)
-            for number in (inputs + i for i, output in enumerate(outputs) if output == index):
-                steps.append(Instruction("store", (places[index],), node.tall, node.wide, number))
+            for array, row in stores.get(index, ()):
+                steps.append(
+                    Instruction("store", (places[index],), node.tall, node.wide, array, row)
+                )
         return places[index]
 
     for index in sorted(needed):
-        if nodes[index].inputs or index in outputs:
+        if nodes[index].inputs or index in stores:
             place(index)
     return tuple(steps)

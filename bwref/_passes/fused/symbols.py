@@ -6,6 +6,7 @@ is the number 1 or 0.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Instruction(NamedTuple):
     tall: bool
     wide: bool
     value: float = 0  # a constant, or the number of the array to load
+    row: int = 0  # which row to load, of an array that has `Rows`
 
 
 def _binary(name: str, *, swapped: bool = False) -> Callable[..., "Symbol"]:
@@ -73,6 +75,18 @@ class Symbol:
         raise Unrecordable(f"the index {key}")
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A stand-in for an array of shape (k, features), which can only be taken apart."""
+
+    rows: tuple[Symbol, ...]
+    axes = "RF"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.rows[0].shape)
+
+
 class Recorder:
     """As much of `Namespace` as needs nothing but sums and products. The rest is `Unrecordable`."""
 
@@ -86,17 +100,33 @@ class Recorder:
     def __getattr__(self, name: str) -> Any:
         raise Unrecordable(f"the operation {name}")
 
-    def record(self, name: str, axes: str, *inputs: Symbol, value: float = 0) -> Symbol:
+    def record(
+        self, name: str, axes: str, *inputs: Symbol, value: float = 0, row: int = 0
+    ) -> Symbol:
         tall, wide = axes[-2:-1] == "g", axes[-1:] in ("g", "F")
-        node = Instruction(name, tuple(x.node for x in inputs), tall, wide, value)
+        node = Instruction(name, tuple(x.node for x in inputs), tall, wide, value, row)
         return Symbol(self, self.nodes.setdefault(node, len(self.nodes)), axes)
 
-    def load(self, number: int, shape: tuple[int, ...]) -> Symbol:
+    def load(self, number: int, shape: tuple[int, ...]) -> Symbol | Rows:
         groups = self.groups
+        if shape[1:] == (groups.features,):
+            return self.stack(
+                [self.record("load", "F", value=number, row=i) for i in range(shape[0])]
+            )
         kinds = {(): "", (groups.features,): "F", (groups.count, 1, 1): "G11", groups.shape: "Ggg"}
         if shape not in kinds:
             raise Unrecordable(f"an array of shape {shape}")
         return self.record("load", kinds[shape], value=number)
+
+    def stack(self, rows: Sequence[Symbol]) -> Rows:
+        if any(x.axes != "F" for x in rows):
+            raise Unrecordable("a stack of anything but one value for each feature")
+        return Rows(tuple(rows))
+
+    def unstack(self, x: Symbol | Rows) -> tuple[Symbol, ...]:
+        if not isinstance(x, Rows):
+            raise Unrecordable("the operation unstack")
+        return x.rows
 
     def elementwise(self, name: str, *operands: Any) -> Symbol:
         symbols = [self.array_like(x) for x in operands]
@@ -128,6 +158,8 @@ class Recorder:
     def sum(self, x: Symbol, *, axis: Any = None, keepdims: bool = False) -> Symbol:
         if (x.axes, axis, keepdims) == ("Gg1", (-2, -1), True):
             return self.record("sum_down", "G11", x)
+        if (x.axes, axis, keepdims) == ("Gg1", -2, False):
+            return self.record("sum_down", "G1", x)
         if x.axes != "Ggg" or (axis, keepdims) not in _SUMS:
             raise Unrecordable(f"a sum over axis {axis}")
         if axis == -2:
@@ -136,6 +168,9 @@ class Recorder:
         if axis == -1:
             return column if keepdims else self.record("transpose", "Gg", column)
         return self.record("sum_down", "G11", column)
+
+    def diagonal(self, matrices: Symbol) -> Symbol:
+        return self.sum(matrices * self.identity(self.groups.size, matrices), axis=-2)
 
     def all(self, x: Symbol, **axes: Any) -> Symbol:
         return self.sum(1 - x, **axes) < 0.5
@@ -151,6 +186,8 @@ class Recorder:
     # These three serve `Groups.stack` and `unstack`, which change nothing within one group.
 
     def broadcast_to(self, x: Symbol, shape: Sequence[int]) -> Symbol:
+        if x.axes == "G1" and tuple(shape) == self.groups.shape[:2]:
+            return x * self.record("is_feature", "Gg")
         if x.axes or tuple(shape) != (self.groups.features,):
             raise Unrecordable(f"a broadcast to {shape}")
         return x * self.record("is_feature", "F")

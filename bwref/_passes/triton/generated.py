@@ -44,6 +44,7 @@ _PLACES = {
     "": ("tl.zeros((1, 1), tl.int32)", "one > 0"),
     "G11": ("group + tl.zeros((1, 1), tl.int32)", "one > 0"),
     "F": ("group * {size} + across", "is_feature"),
+    "RF": ("{row} * {features} + group * {size} + across", "is_feature"),
     "Ggg": ("(group * {size} + down) * {size} + across", "inside"),
 }
 
@@ -65,7 +66,9 @@ def kernel_of(program: Program) -> tuple[Any, tuple[float, ...]]:
     values: list[str] = []
     lines = []
     for i, step in enumerate(program.steps):
-        code = _code(program, i, step).format(*(values[x] for x in step.inputs), **sizes)
+        code = _code(program, i, step).format(
+            *(values[x] for x in step.inputs), **sizes, row=step.row
+        )
         # An input is read anew for each use. Kept, they would outgrow the shared memory.
         values.append(code if step.name == "load" else f"v{i}")
         if step.name != "load":

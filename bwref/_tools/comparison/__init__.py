@@ -7,6 +7,7 @@ to `conclude`.
 # ruff: noqa: F401
 
 from bwref._tools.comparison.grid import (
+    as_call,
     checked_candidates,
     checked_factors,
     nothing_to_compare,

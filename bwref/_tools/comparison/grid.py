@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from bwref._arrays.checks import refuse
-from bwref._batch.defaults import ADVISED_GROUP_SIZE, DEFAULT_METHOD
+from bwref._batch.defaults import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
 from bwref._tools.adapter import ENDS
 from bwref._tools.comparison.runs import BASELINE, Epoch, Trial, best_of_each, by_factor, direction
 
@@ -26,11 +26,10 @@ def checked_factors(rate_factors: Any) -> list[float]:
 
 def checked_candidates(candidates: Any, selector: str) -> dict[str, dict[str, Any]]:
     """For each name, the arguments of `convert`, of which ``selector`` chooses the norms."""
-    advised = {"group_size": ADVISED_GROUP_SIZE}
     if candidates is None:
-        return {f"{DEFAULT_METHOD}-{ADVISED_GROUP_SIZE}": advised}
+        return {f"{DEFAULT_METHOD}-{DEFAULT_GROUP_SIZE}": {}}
     if isinstance(candidates, str) and candidates == ENDS:
-        return {ENDS: {selector: ENDS, **advised}}
+        return {ENDS: {selector: ENDS}}
     well_formed = isinstance(candidates, Mapping) and all(
         isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
     )
@@ -40,10 +39,26 @@ def checked_candidates(candidates: Any, selector: str) -> dict[str, dict[str, An
     return {name: dict(arguments) for name, arguments in candidates.items()}
 
 
+def as_call(start: str, arguments: Mapping[str, Any]) -> str:
+    """The call of `convert` with these arguments, after a ``start`` such as ``convert(model``.
+
+    Data and functions have no short form, so their arguments' names stand for them.
+    """
+
+    def is_plain(value: Any) -> bool:
+        parts = value if isinstance(value, list | tuple) and value else [value]
+        return all(isinstance(part, str | int | float | None) for part in parts)
+
+    shown = {
+        name: repr(x) if is_plain(x) and name != "data" else name for name, x in arguments.items()
+    }
+    return ", ".join([start, *(f"{name}={text}" for name, text in shown.items())]) + ")"
+
+
 def nothing_to_compare(name: str, selector: str) -> ValueError:
     return ValueError(
         f"There is nothing to compare: {name!r} would replace none of the model's norms, since "
-        "`convert` leaves alone those that are frozen or come straight after dropout. Name them in "
+        "`convert` leaves alone those that are frozen or come after dropout. Name them in "
         f"the candidate's `{selector}`."
     )
 

@@ -3,7 +3,7 @@
 import json
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from html import escape
 from os import PathLike
@@ -45,7 +45,7 @@ class Comparison:
         target: The score of batch normalization's best epoch, at its best rate.
         winner: A key of ``best``, or None if it is too close to call, or if the best rate of the
             norm that is behind is still at the edge of its grid.
-        advice: What to do, in words.
+        advice: What to do, in words. If a candidate wins, the call that builds it comes last.
         notes: What else bears on the result.
         runs: Every finished run's ``name``, ``rate_factor``, ``learning_rate``, ``seed``,
             ``diverged`` and ``test_score``, and by epoch its ``scores`` and the ``steps`` and
@@ -80,7 +80,7 @@ class Comparison:
         >>> pair = (np.random.default_rng(0).normal(size=(96, 2)),) * 2
         >>> result = bwkeras.compare(model, pair, pair, epochs=1, rate_factors=[1], verbose=False)
         >>> result.metric, result.rises, list(result.best), len(result.runs)
-        ('mae', False, ['bn', 'itn-cor-16'], 2)
+        ('mae', False, ['bn', 'itn-cor-64'], 2)
     """
 
     model: str
@@ -97,8 +97,9 @@ class Comparison:
 
     def __repr__(self) -> str:
         parts = ["\n".join([title, *tables.plain(rows)]) for title, rows in self._tables()]
-        words = "\n".join(textwrap.fill(each, 100) for each in (*self.notes, self.advice))
-        return "\n\n".join([*parts, words])
+        advice, *call = self.advice.split("\n")
+        words = [textwrap.fill(each, 100) for each in (*self.notes, advice)]
+        return "\n\n".join([*parts, "\n".join([*words, *call])])
 
     def _repr_html_(self) -> str:
         parts = [f"<p><b>{escape(t)}</b></p>\n{tables.html(rows)}" for t, rows in self._tables()]
@@ -162,8 +163,12 @@ def conclude(
     rate: float,
     max_extra_rates: int,
     notes: Sequence[str],
+    calls: Mapping[str, str],
 ) -> Comparison:
-    """The result of the finished trials, whose factors multiply the learning rate ``rate``."""
+    """The result of the finished trials, whose factors multiply the learning rate ``rate``.
+
+    ``calls`` has the code that builds each candidate.
+    """
     notes, higher = list(notes), direction(trials, rises)
     if interrupted := len(trials) < planned:
         notes.append(f"Interrupted after {len(trials)} of {planned} runs.")
@@ -177,6 +182,8 @@ def conclude(
     winner, advice = verdict.judge(trials, best, metric, higher)
     edges = verdict.edges(runs, best, None if interrupted else max_extra_rates)
     advice = " ".join([advice, *edges])
+    if winner and winner in calls:
+        advice += f"\nBuild it with:\n    {calls[winner]}"
     findings = (best, target, winner, advice, tuple(notes), runs)
     return Comparison(model, metric, higher, *findings, interrupted, __version__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bwref._batch.defaults import ADVISED_GROUP_SIZE, DEFAULT_METHOD
+from bwref._batch.defaults import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
 
 MAX_NOISE = 0.35
 MIN_CONDITION = 4
@@ -51,7 +51,7 @@ def suggest(
         return Suggestion("bn", 1, "whitening would amplify the shift that dropout causes")
     if standardized_condition < MIN_CONDITION:
         return Suggestion("bn", 1, "the features are hardly correlated")
-    own = [each for each in judged(candidates) if each.group_size <= ADVISED_GROUP_SIZE]
+    own = [each for each in judged(candidates) if each.group_size <= DEFAULT_GROUP_SIZE]
     quiet = [each for each in own if each.relative_snd <= MAX_NOISE]
     if not quiet:
         return Suggestion("bn", 1, "even the smallest groups are too noisy at this batch size")

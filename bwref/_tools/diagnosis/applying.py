@@ -13,8 +13,11 @@ from bwref._tools.diagnosis.findings import LayerReport
 
 
 @singledispatch
-def follow(model: Any, reports: Sequence[LayerReport], data: Any, recovery: str) -> Any:
-    """A copy of ``model`` with the `changes`. Each framework registers how to make that."""
+def follow(model: Any, reports: Sequence[LayerReport], data: Any, **arguments: Any) -> Any:
+    """A copy of ``model`` with the `changes`, for which `convert` also gets ``arguments``.
+
+    Each framework registers how to make that.
+    """
     raise TypeError(
         f"`model` must be the model that was diagnosed. Received: {type(model).__name__}"
     )

@@ -10,9 +10,7 @@ from bwref._analysis.snd import disturbance
 from bwref._analysis.spectrum import eigenvalues
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, namespace_of
-from bwref._matrices.moments import Moments
-from bwref._matrices.solve import solve
-from bwref._tools.diagnosis import advice
+from bwref._tools.diagnosis import advice, staleness
 from bwref._tools.diagnosis.advice import Candidate, Suggestion
 from bwref._tools.diagnosis.observer import Observer
 
@@ -44,12 +42,14 @@ class LayerReport:
     shift_cause: str | None
     candidates: tuple[Candidate, ...]
     suggestion: Suggestion
+    matrix_shift: float | None = None  # The pickles of versions 0.1 and 0.2 lack it.
 
 
-def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport:
+def examine(name: str, observer: Observer, snd_correction: float, batches: float) -> LayerReport:
+    """The report on a layer. The different examples that it has seen would fill ``batches``."""
     norm, width = observer.norm, observer.width
     settings, groups = norm.settings, Groups(width, norm.groups.size)
-    count, mean, (covariance,) = observer.moments
+    _, mean, (covariance,) = observer.moments
     variance = np.diag(covariance) + settings.epsilon
     whitening, moving_variance = norm.whitening()[: groups.count], norm.variance()
 
@@ -57,8 +57,7 @@ def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport
     whitened = _transformed(groups, whitening, covariance)
     if moving_variance is None:
         # Only G was averaged, so compare the output's variance with what the right G would give.
-        blocks = groups.from_block_diagonal(_xp, covariance[None], groups.whole)
-        right = solve(_xp, settings, Moments(count, mean, blocks)).whitening
+        right = staleness.right_whitening(norm, groups, observer.moments)
         shift = _shift(np.diag(whitened), np.diag(_transformed(groups, right, covariance)))
     else:
         shift = _shift(variance, moving_variance[:width])
@@ -66,7 +65,7 @@ def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport
     dropout_shift = _shift(variance, np.einsum("gii->gi", noisy).ravel() + settings.epsilon)
     feels_dropout = dropout_shift > _DROPOUT_LIMIT
     cause = "dropout" if feels_dropout else "statistics"
-    moved = mean - norm.mean()[:width]
+    stale = staleness.measure(norm, groups, observer.moments, np.stack(observer.means), batches)
 
     candidates = tuple(
         _candidate(*key, np.stack(outputs), snd_correction)
@@ -87,9 +86,10 @@ def examine(name: str, observer: Observer, snd_correction: float) -> LayerReport
         condition_before=_condition(before),
         condition_after=_condition(_spectrum_of(whitened)[: len(before)]),
         variance_shift=shift,
-        mean_shift=float(np.sqrt(np.mean(moved**2 / np.maximum(variance, 1e-30)))),
+        mean_shift=stale.mean,
+        matrix_shift=stale.matrix,
         dropout_shift=dropout_shift,
-        shift_cause=cause if shift > SHIFT_LIMIT else None,
+        shift_cause=cause if shift > SHIFT_LIMIT or stale.flagged else None,
         candidates=candidates,
         suggestion=advice.suggest(
             candidates, _condition(standardized), feels_dropout=feels_dropout

@@ -10,6 +10,7 @@ from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.functions import moments
+from bwref._batch.shrinkage import shrunk
 from bwref._matrices.methods import BUILT_IN, METHODS
 from bwref._matrices.moments import Moments
 from bwref._matrices.solve import solve
@@ -51,6 +52,8 @@ class Observer:
         self.samples: list[int] = []
         self.moments: Any = None
         """The `Moments` of all batches with dropout off, as one group."""
+        self.means: list[NDArray[Any]] = []
+        """Each of those batches' own mean."""
         self.moments_with_dropout: Moments | None = None
         """Those with dropout on, of each feature by itself."""
         self.outputs: dict[tuple[str, int], list[NDArray[Any]]] = {}
@@ -72,7 +75,9 @@ class Observer:
             new = moments(fresh, group_size=1)
             self.moments_with_dropout = _merged(self.moments_with_dropout, new)
             return
-        self.moments = _merged(self.moments, moments(fresh, group_size=None))
+        new = moments(fresh, group_size=None)
+        self.moments = _merged(self.moments, new)
+        self.means.append(new.mean)
         if self._probes is None:
             self._probes = self._some(rows[: max(1, of_probes)], _PROBES)
         self.samples.append(len(rows))
@@ -102,10 +107,13 @@ class Observer:
         count, mean, widest = moments(rows, group_size=sizes[-1])
         registered = [name for name in METHODS if not (name in BUILT_IN or name.endswith("-cor"))]
         for name in (*_CANDIDATE_METHODS, *registered):
-            settings = replace(self.norm.settings, method=name, iterations=_ITERATIONS)
+            settings = replace(
+                self.norm.settings, method=name, iterations=_ITERATIONS, shrinkage=None
+            )
             for size in [1] if METHODS[name].diagonal else sizes:
                 groups = Groups(self.width, size)
                 covariance = groups.from_block_diagonal(xp, widest, Groups(self.width, sizes[-1]))
+                covariance = shrunk(xp, settings.shrinkage, groups, count, covariance)
                 whitening = solve(xp, settings, Moments(count, mean, covariance)).whitening
                 output = groups.apply(xp, whitening, probes - mean)
                 self.outputs.setdefault((name, size), []).append(xp.to_numpy(output))

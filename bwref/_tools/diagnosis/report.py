@@ -55,11 +55,14 @@ class Report:
             off. A layer that averages G is compared by its output's variance.
         dropout_shift: The same ratio between dropout on and off. Any noise that only training has
             counts as dropout.
-        mean_shift: The distance between the real and the moving mean, in standard deviations.
-        shift_cause: None, unless ``variance_shift`` exceeds 1.2. Then it is ``"dropout"`` if
-            ``dropout_shift`` exceeds 1.1, and otherwise ``"statistics"``.
+        mean_shift: How far the moving mean puts the output off, in the output's deviations.
+        matrix_shift: The same for the moving variances and correlations.
+        shift_cause: None, unless ``variance_shift`` exceeds 1.2, or one of the last two exceeds 0.1
+            by more than the luck of the examples. Then it is ``"dropout"`` if ``dropout_shift``
+            exceeds 1.1, and otherwise ``"statistics"``.
         candidates: For each ``method`` and each ``group_size`` of 4, 16, 64 and 256, the ``snd``,
-            and the ``relative_snd``, which is that over the output's length.
+            and the ``relative_snd``, which is that over the output's length. ``"itn-cor"`` has
+            its default shrinkage.
         suggestion: A ``method``, a ``group_size`` and the ``reason`` for them.
 
     Example:
@@ -102,7 +105,7 @@ class Report:
             The new model, which in Keras is not compiled. Find its learning rate with `compare`.
         """
         recovery = "group_coloring" if keep_predictions else "scale_shift"
-        return follow(model, self.layers, data, recovery)
+        return follow(model, self.layers, data, recovery=recovery, batch_size=self.batch_size)
 
     def plot(self) -> "Figure":
         """Each layer's conditioning, variance shift and noise, as a matplotlib figure."""
@@ -115,6 +118,9 @@ class Report:
     def to_json(self) -> str:
         """Every number of the report, as strict JSON."""
         fields = asdict(self)
+        for layer in fields["layers"]:
+            if layer["matrix_shift"] is None:
+                del layer["matrix_shift"]
         rule = advice.rule(fields.pop("max_noise"), fields.pop("max_group_size"))
         document = {"format_version": FORMAT_VERSION, "rule": rule, **fields}
         return json.dumps(document, indent=2, allow_nan=False) + "\n"

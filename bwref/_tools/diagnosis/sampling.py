@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import check_count
-from bwref._batch.defaults import ADVISED_GROUP_SIZE
+from bwref._batch.defaults import DEFAULT_GROUP_SIZE
 from bwref._tools.adapter import Adapter, advice_on_pixels
 from bwref._tools.checking import rounding
 from bwref._tools.diagnosis import advice, findings
@@ -71,13 +71,13 @@ def diagnose(
 
     # Probes, and batches drawn from few examples, vary less than batches in training do.
     correction = ((batch_size - 1) / (batch_size - probes) * total / (total - batch_size)) ** 0.5
-    layers, notes = [], []
+    different, layers, notes = min(count, total / (batch_size - probes)), [], []
     for (path, call), observer in observers.items():
         label = path if call == 1 else f"{path} (call {call})"
         if problem := observer.problem():
             notes.append(f"{label} is left out: {problem}.")
             continue
-        layers.append(findings.examine(label, observer, correction))
+        layers.append(findings.examine(label, observer, correction, different))
         if observer.features > MAX_FEATURES:
             notes.append(f"{label} is judged by its first {observer.width:,} features.")
     called = {path for path, _ in observers}
@@ -91,7 +91,7 @@ def diagnose(
     if not layers:
         raise ValueError(f"No layer of {name!r} could be measured. {' '.join(notes)}")
     notes += advice_on_pixels(adapter)
-    limits = (advice.MAX_NOISE, ADVISED_GROUP_SIZE)
+    limits = (advice.MAX_NOISE, DEFAULT_GROUP_SIZE)
     return Report(name, batch_size, count, tuple(layers), tuple(notes), *limits, __version__)
 
 

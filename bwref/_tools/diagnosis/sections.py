@@ -6,7 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 from bwref._tools import tables
-from bwref._tools.diagnosis.findings import LayerReport
+from bwref._tools.diagnosis.findings import SHIFT_LIMIT, LayerReport
 
 _CAUSES = {
     "dropout": "Dropout, or other noise that only training has, changes its variance by a factor "
@@ -15,6 +15,7 @@ _CAUSES = {
     "statistics": "Dropout does not explain this: the statistics lag behind the weights, or this "
     "data is not distributed or preprocessed as the training data was.",
 }
+_CURE = "To cure a lag, call `recalibrate`, or in Keras train with `callbacks.Recalibrate`."
 
 
 class Section(NamedTuple):
@@ -57,22 +58,35 @@ def _conditioning(layers: Sequence[LayerReport], notes: Sequence[str]) -> Sectio
 
 
 def _shift(layers: Sequence[LayerReport]) -> Section:
-    header = ["layer", "variance shift", "from dropout", "mean shift", "flag"]
+    columns = {"variance shift": "variance_shift", "from dropout": "dropout_shift"}
+    columns |= {"mean shift": "mean_shift"}
+    columns |= {} if layers[0].matrix_shift is None else {"matrix shift": "matrix_shift"}
     rows = [
         [
             layer.name,
-            *(f"{x:.2f}" for x in (layer.variance_shift, layer.dropout_shift, layer.mean_shift)),
+            *(f"{getattr(layer, field):.2f}" for field in columns.values()),
             layer.shift_cause or "",
         ]
         for layer in layers
     ]
     warnings = [
-        f"{layer.name}: the moving variance is off by a factor of {layer.variance_shift:.2f}. "
-        + _CAUSES[layer.shift_cause].format(layer=layer)
+        f"{layer.name}: {_symptom(layer)}. " + _CAUSES[layer.shift_cause].format(layer=layer)
         for layer in layers
         if layer.shift_cause
     ]
-    return Section("Moving against real statistics", [header, *rows], warnings)
+    measured = [layer for layer in layers if layer.matrix_shift is not None]
+    warnings += [_CURE] * any(layer.shift_cause == "statistics" for layer in measured)
+    return Section("Moving against real statistics", [["layer", *columns, "flag"], *rows], warnings)
+
+
+def _symptom(layer: LayerReport) -> str:
+    if layer.variance_shift > SHIFT_LIMIT or layer.matrix_shift is None:
+        return f"the moving variance is off by a factor of {layer.variance_shift:.2f}"
+    matrix = "variances" if layer.group_size == 1 else "variances and correlations"
+    return (
+        f"the moving mean puts the output off by {layer.mean_shift:.0%}, and the moving {matrix} "
+        f"by {layer.matrix_shift:.0%}"
+    )
 
 
 def _noise(layers: Sequence[LayerReport]) -> Section:

@@ -73,6 +73,9 @@ class TorchAdapter:
         with at_inference(self._module), hooked(paths, before=before):
             yield
 
+    def examples(self, batch: Arguments) -> int:
+        return batch.size
+
     def run(self, batch: Arguments) -> None:
         batch.pass_to(self._module)
 

@@ -49,10 +49,10 @@ def compare(
         data: Training inputs, as for `recalibrate`. Each score is taken with the statistics of the
             first 4,096 examples, so shuffle a ``DataLoader``. Frozen norms keep theirs.
         mode: ``"max"`` if a higher score is better, or ``"min"``.
-        candidates: For each name, arguments for `convert`. The default whitens every norm in
-            groups of 16, as ``{"itn-cor-16": {"group_size": 16}}``, and ``"ends"`` only the first
-            and the last. One that would replace no norm is refused. The module as given always
-            runs, as ``"bn"``.
+        candidates: For each name, arguments for `convert`. The default is what `convert` makes
+            with none, as ``{"itn-cor-64": {}}``, and ``"ends"`` whitens only the first norm and the
+            last. One that would replace no norm is refused. The module as given always runs, as
+            ``"bn"``.
         rate_factors: The factors that ``train`` gets. A single one tunes nothing.
         max_extra_rates: While a norm's best rate is its highest or lowest, it gets another, 3 times
             further out. This is the most that each norm gets.
@@ -94,6 +94,7 @@ def compare(
     rises = check_choice("mode", mode, ("max", "min")) == "max"
     factors, seeds = comparison.checked_factors(rate_factors), check_count("seeds", seeds, 1)
     max_extra_rates = check_count("max_extra_rates", max_extra_rates, 0)
+    candidates = comparison.checked_candidates(candidates, TorchAdapter.selector)
     rates: dict[float, set[float]] = {}  # those of batch norm's runs, by their factor
 
     with seeded(0):
@@ -152,6 +153,10 @@ def compare(
             *advice_on_pixels(TorchAdapter(module)),
             *(note for note, applies in notes.items() if applies),
         ],
+        calls={
+            name: comparison.as_call("bwref.torch.convert(model", x)
+            for name, x in candidates.items()
+        },
     )
     if has_curves:
         return result
@@ -159,10 +164,10 @@ def compare(
     return replace(result, best={name: replace(x, **unseen) for name, x in result.best.items()})
 
 
-def _starting_points(module: nn.Module, candidates: Any) -> dict[str, nn.Module]:
+def _starting_points(module: nn.Module, candidates: Mapping[str, Any]) -> dict[str, nn.Module]:
     """The module with each norm. Every run trains a copy of one."""
     adapter, starts = TorchAdapter(module), {BASELINE: tree.rebuilt(module, {})}
-    for name, arguments in comparison.checked_candidates(candidates, adapter.selector).items():
+    for name, arguments in candidates.items():
         starts[name] = convert(module, **arguments)
         if len(TorchAdapter(starts[name]).batch_norms()) == len(adapter.batch_norms()):
             raise comparison.nothing_to_compare(name, adapter.selector)

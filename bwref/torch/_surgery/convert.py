@@ -39,14 +39,15 @@ def convert(
     *,
     to: str = "batch",
     data: Any = None,
+    batch_size: int | None = None,
     check: bool = True,
     **arguments: Any,
 ) -> Any:
     """A copy of a module with `BatchWhitening` in place of its batch norms.
 
-    Each new module takes over the old one's eps, momentum, weight, bias, device, dtype, process
-    group, and its flags ``training`` and ``requires_grad``. A momentum below 0.1, or None, becomes
-    0.1, since slower averages lag behind the weights. The original is not changed.
+    Each new module takes over the old one's eps, weight, bias, device, dtype, process group, and
+    its flags ``training`` and ``requires_grad``. Its momentum is ``"auto"``, unless the old one's
+    is 0. The original is not changed.
 
     With ``data``, **the predictions stay the same**, so fine-tuning starts from the module's
     accuracy. The new modules then have ``recovery="group_coloring"``, or ``"coloring"`` if that is
@@ -59,11 +60,16 @@ def convert(
         names: Which batch norms to replace: paths as ``named_modules`` gives them, ``"ends"`` for
             the first and the last, or a function from a batch norm to whether it is chosen. None
             means all but those that whitening would harm, which a warning lists: norms that follow
-            dropout with no weights in between, and frozen norms unless the predictions stay.
+            dropout with no weights in between or only one ``Linear``, and frozen norms unless the
+            predictions stay.
         to: ``"batch"``, or ``"instance"``, ``"group"`` or ``"switchable"`` for that whitening. Only
             the first can keep the predictions.
         data: Inputs, as for `recalibrate`, to set the new running statistics from. Without it
             they start from the old means and variances, with no correlations.
+        batch_size: The batch size that the copy will train on, which the shrinkage of ``data``'s
+            statistics depends on. Without it, 32 is assumed. Where the predictions stay, the
+            shrinkage is then fixed at its value for 32, so that training starts from them on
+            batches of any size.
         check: Whether to run both modules where the predictions are to stay, and refuse a copy
             that differs.
         **arguments: For the new modules. They override what is taken over.
@@ -82,7 +88,7 @@ def convert(
         >>> type(new[1]).__name__, torch.allclose(new(x), model(x), atol=1e-4)
         ('BatchWhitening', True)
     """
-    adapter = TorchAdapter(module)
+    adapter, batch_size = TorchAdapter(module), converting.checked_batch_size(batch_size)
     if fixed := _FIXED & set(arguments):
         raise ValueError(f"Each new module has the {min(fixed)} of the old, so it cannot be given")
     arguments = converting.with_recovery(to, data, arguments)
@@ -110,9 +116,9 @@ def convert(
     tracking = {path: x for path, x in successors.items() if _has_statistics(x)}
     olds = {path: chosen[path] for path in tracking}
     if tracking and keeps_predictions:
-        converting.learn_statistics(adapter, olds, stream, tracking)
+        converting.learn_statistics(adapter, olds, stream, batch_size, tracking)
     elif tracking:
-        converting.learn_statistics(TorchAdapter(new), tracking, stream)
+        converting.learn_statistics(TorchAdapter(new), tracking, stream, batch_size)
     if keeps_predictions and check:
         counterparts = {
             replacements[old]: Counterpart(old, Affine.of(TorchNorm(old)).gain())
@@ -137,7 +143,7 @@ def _successor(
     carried = {
         "eps": old.eps,
         # 0 is a way to freeze the statistics, and stays.
-        "momentum": 0 if old.momentum == 0 else max(old.momentum or 0, converting.MIN_UPDATE),
+        "momentum": 0 if old.momentum == 0 else "auto",
         "affine": old.affine or keeps_predictions,
         "bias": old.bias is not None or keeps_predictions or not old.affine,
         "track_running_stats": tracks,

@@ -111,7 +111,7 @@ def _modes_with_dropout(module: nn.Module) -> dict[nn.Module, bool]:
 
 @diagnosis.follow.register(nn.Module)
 def _follow(
-    module: nn.Module, reports: Sequence[diagnosis.LayerReport], data: Any, recovery: str
+    module: nn.Module, reports: Sequence[diagnosis.LayerReport], data: Any, **arguments: Any
 ) -> Any:
     changes = diagnosis.changes(reports, TorchAdapter(module), _measurable(module))
     if not changes:
@@ -119,7 +119,5 @@ def _follow(
     if len(changes) > 1 and isinstance(data, Iterator):
         data = first_batches(module, data, _KEPT_EXAMPLES)
     for (method, size), paths in changes.items():
-        module = convert(
-            module, paths, data=data, method=method, group_size=size, recovery=recovery
-        )
+        module = convert(module, paths, data=data, method=method, group_size=size, **arguments)
     return module

@@ -173,4 +173,5 @@ def _traced_operations(traced: Trace) -> list[Operation]:
 
 def _call_of(layer: nn.Module, before: list[Operation]) -> Operation:
     drops = isinstance(layer, Dropout) and layer.p > 0
-    return Operation(layer, before, drops, bool([*layer.parameters(), *layer.buffers()]))
+    has_weights = bool([*layer.parameters(), *layer.buffers()])
+    return Operation(layer, before, drops, has_weights, isinstance(layer, nn.Linear))

@@ -62,12 +62,12 @@ class TorchNorm(NormView):
     def __init__(self, norm: Any) -> None:
         kind: Kind
         if is_standard(norm):
-            kind, spread = "standard", norm.running_var
+            kind, spread, steering = "standard", norm.running_var, None
             self._attributes = Attributes(norm.num_features, norm.eps, method="bn")
         else:
             kind = "whitening" if isinstance(norm, BatchWhitening) else "switchable"
-            spread, self._attributes = norm._statistics()[1], norm._attributes()
-        variables = NormVariables(norm.weight, norm.bias, norm.running_mean, spread)
+            (_, spread, steering, _), self._attributes = norm._statistics(), norm._attributes()
+        variables = NormVariables(norm.weight, norm.bias, norm.running_mean, spread, steering)
         super().__init__(norm, kind, settings_of(self._attributes), variables)
 
     def to_numpy(self, tensor: Tensor) -> Values:
@@ -89,9 +89,9 @@ class TorchNorm(NormView):
     def stored_variables(self) -> list[Tensor]:
         return list(self.layer.buffers(recurse=False))
 
-    def store(self, moments: Moments, batches: int = 0) -> None:
+    def store(self, moments: Moments, batches: int = 0, samples: float | None = None) -> None:
         if self.kind == "standard":  # PyTorch keeps the unbiased variance.
             correction = moments.count / max(moments.count - 1, 1)
             moments = moments._replace(covariance=moments.covariance * correction)
-        super().store(moments)
+        super().store(moments, batches, samples)
         self.layer.num_batches_tracked.fill_(batches)

@@ -20,6 +20,7 @@ def recalibrate(module: nn.Module, data: Any, *, batch_size: int = 256) -> None:
     that trains, or one whose ``track_running_stats`` has been turned off.
 
     It is one pass in bounded memory. Nothing else changes, and if it fails, nothing does.
+    Correlations are shrunk as in the module's last steps of training, whatever ``batch_size`` is.
 
     A norm with an unknown ``forward`` is left alone, with a warning. To pass optional arguments,
     give a dict of their names, or ``((x, mask), y)``. Each process of a distributed job reads only

@@ -75,8 +75,9 @@ def changes(
 def _stock_norm(norm: BatchWhitening, rank: int) -> nn.Module:
     """The batch norm with the arguments that ``norm`` was built with."""
     kind = nn.SyncBatchNorm if norm.synchronized else _STOCK[rank]
-    eps = {} if norm._eps is None else {"eps": norm.eps}
-    standard = kind(norm.num_features, momentum=norm.momentum, affine=norm.affine, **eps)
+    given: dict[str, Any] = {} if norm._eps is None else {"eps": norm.eps}
+    given |= {} if norm.momentum == "auto" else {"momentum": norm.momentum}
+    standard = kind(norm.num_features, affine=norm.affine, **given)
     if norm.bias is None:
         standard.bias = None
     return standard

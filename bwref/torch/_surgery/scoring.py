@@ -58,7 +58,7 @@ class Scorer:
         adapter, like = TorchAdapter(module), tree.typical_tensor(module)
         batches = (batch.to(like) for batch in self._sample)
         for path, pooled in pooling.collect(adapter, chosen, batches).items():
-            adapter.view(chosen[path]).store(*pooled)
+            pooled.store(adapter.view(chosen[path]))
 
     def _score(self, module: nn.Module) -> Score:
         own = set(tree.find(module, BatchNorm).values())

@@ -38,7 +38,8 @@ def start(norm, train):
     model.fc = nn.Linear(512, int(train.labels.max()) + 1)
     sample = prepared(train.images[:250])
     recalibrate(model, sample)  # For both norms: these images are not ImageNet's.
-    return model if norm == "batch norm" else convert(model, data=sample, group_size=16)
+    settings = {"group_size": 16, "momentum": 0.1, "shrinkage": 0}  # as in the race
+    return model if norm == "batch norm" else convert(model, data=sample, **settings)
 
 
 def train_one_epoch(model, train, rate):

@@ -28,6 +28,7 @@ VARIANTS = {
     "none": WHITENED,
     "groups of 8": WHITENED._replace(group_size=8),
     "groups of 64": WHITENED._replace(group_size=64),
+    "the default layer": WHITENED._replace(group_size=64, momentum="auto", shrinkage=None),
     "3 iterations": WHITENED._replace(iterations=3),
     "7 iterations": WHITENED._replace(iterations=7),
     "only the first and last norm": WHITENED._replace(whitened=(0, 5)),

@@ -22,6 +22,8 @@ class Recipe(NamedTuple):
     method: str = "itn-cor"
     patches: bool = False
     optimizer: str = "sgd"
+    momentum: float | str = 0.1
+    shrinkage: float | None = 0
 
 
 class Run(NamedTuple):
@@ -58,7 +60,7 @@ def network(name, recipe, images):
         else:
             stack.append(nn.Conv2d(inputs, width, 3, stride, 1, bias=False))
         if index in recipe.whitened:
-            names = ("method", "group_size", "iterations")
+            names = ("method", "group_size", "iterations", "momentum", "shrinkage")
             norm = BatchWhitening(width, **{each: getattr(recipe, each) for each in names})
         else:
             norm = nn.BatchNorm2d(width)

@@ -293,13 +293,13 @@ def test_recalibration_spares_frozen_norms_training_and_the_clock(monkeypatch):
     gamma, beta, kernel, bias = (np.array(weight.numpy()) for weight in model.trainable_weights)
     outputs = ((inputs - inputs.mean(0)) / np.sqrt(inputs.var(0) + 1e-3) * gamma + beta) @ kernel
 
-    recalibrate, now, hours, frozen = scoring.recalibrate, time.perf_counter, [], []
+    recalibrate, now, hours, frozen = contender.recalibrate_in_training, time.perf_counter, [], []
 
     def for_an_hour(copy, batches):
         hours.append(recalibrate(copy, batches))
         frozen.append(copy.get_layer("frozen").get_weights()[2:])
 
-    monkeypatch.setattr(scoring, "recalibrate", for_an_hour)
+    monkeypatch.setattr(contender, "recalibrate_in_training", for_an_hour)
     monkeypatch.setattr(time, "perf_counter", lambda: now() + 3600 * len(hours))
     with pytest.warns(UserWarning, match="renorm"):
         result = compare(fresh(), (x, y), candidates={"a": {"layers": "norm"}}, rate_factors=[1])
@@ -381,7 +381,7 @@ def test_labels_that_the_loss_skips_may_be_nan():
 
     data = spoiled(1, np.nan)
     result = compare(network(loss=where_known), data, candidates=None, rate_factors=[3])
-    assert (list(result.best), result.winner) == (["bn", "itn-cor-16"], "itn-cor-16")
+    assert (list(result.best), result.winner) == (["bn", "itn-cor-64"], "itn-cor-64")
 
 
 class Drained:

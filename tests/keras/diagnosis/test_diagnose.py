@@ -167,4 +167,6 @@ def test_following_the_advice_erases_no_small_feature(x):
     model = calibrated(x, BatchNormalization(momentum=0))
     new = quick(model, x).apply(model, x, keep_predictions=False)
     assert isinstance(new.layers[0], BatchWhitening)
-    assert to_numpy(new(x)).std(axis=0).min() > 0.8
+    [covariance] = oracle.covariances(x, shrinkage="auto", samples=256)
+    expected = (x - x.mean(0)) @ oracle.whitening_matrix(covariance, "itn-cor").T
+    oracle.assert_close(to_numpy(new(x)), expected, 1e-3)

@@ -52,9 +52,11 @@ def weights(result):
 
 
 def test_two_estimates_equal_two_layers(rng):
-    both = estimates.TwoEstimates(method="zca", diversity=True)
+    both = estimates.TwoEstimates(momentum=0.9, method="zca", diversity=True)
     model = keras.Sequential([keras.Input((3,)), both])
-    plain = [BatchWhitening(method="zca", estimate=name) for name in ("covariance", "whitening")]
+    plain = [
+        BatchWhitening(-1, 0.9, method="zca", estimate=name) for name in ("covariance", "whitening")
+    ]
     batches = rng.normal(size=(5, 8, 3))
     for batch in batches:
         for layer in (model, *plain):

@@ -74,7 +74,7 @@ HARD = [("mixed_bfloat16", check) for check in CHECKS if check.__name__ not in D
     ("policy", "check"), HARD + [("float32", check) for check in CHECKS if BACKEND == "torch"]
 )
 def test_hard_input(policy, check):
-    check(whitener(policy), "itn-cor", wide=BACKEND != "jax")
+    check(whitener(policy), "itn-cor", wide=BACKEND != "jax", shrinkage=None)
 
 
 @pytest.mark.parametrize("policy", MIXED)
@@ -88,7 +88,7 @@ def test_half_precision_on_hard_inputs(policy, data):
     x = rounded(x, policy)
     y, dx = whitener(policy)(x)
     assert_bounded(x, y, dx)
-    assert distance(y, oracle.whiten(x, "itn-cor", epsilon=EPSILON)) < 0.01
+    assert distance(y, oracle.layer(x, "itn-cor", epsilon=EPSILON)) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -108,13 +108,16 @@ def test_half_precision_is_within_two_percent(rng, policy, shape, settings):
     y, dx, d_weights = run(layer, x, dy, MODE)
 
     settings = {"group_size": 64, **settings}
-    assert distance(y, oracle.whiten(x, "itn-cor", **settings, **weights)) < 0.02
+    assert distance(y, oracle.layer(x, "itn-cor", **settings, **weights)) < 0.02
     full = BatchWhitening(**settings)
     full.build(shape)
     full.set_weights(layer.get_weights())
     expected = run(full, x, dy, mode_of("float32"))
     oracle.assert_gradient(
-        expected.dx, oracle.loss_near(x, dy, "itn-cor", **settings, **weights), x, 1e-3
+        expected.dx,
+        oracle.loss_near(x, dy, "itn-cor", shrinkage=None, **settings, **weights),
+        x,
+        1e-3,
     )
     for pair in zip([dx, *d_weights], [expected.dx, *expected.d_weights], strict=True):
         assert distance(*pair) < 0.02
@@ -129,7 +132,7 @@ def test_rounding_does_not_add_up_over_many_rows(rng, mean):
     expected = whiten_vjp(np.float64(x), "itn-cor", epsilon=EPSILON)[1](np.float64(dy))
     before = np.maximum(x, 0).T
     assert distance(before @ dx.astype("float64"), before @ expected) < 0.02
-    assert distance(d_gamma, np.sum(dy * oracle.whiten(x, "itn-cor", epsilon=EPSILON), 0)) < 0.02
+    assert distance(d_gamma, np.sum(dy * oracle.layer(x, "itn-cor", epsilon=EPSILON), 0)) < 0.02
 
 
 def test_a_mask_in_half_precision(rng):
@@ -137,7 +140,7 @@ def test_a_mask_in_half_precision(rng):
     mask = rng.random((40, 9)) < 0.7
     x[~mask] = np.nan
     y, dx, _ = run(BatchWhitening(epsilon=EPSILON, dtype="mixed_bfloat16"), x, dy, MODE, mask=mask)
-    assert distance(y[mask], oracle.whiten(x[mask], "itn-cor", epsilon=EPSILON)) < 0.02
+    assert distance(y[mask], oracle.layer(x[mask], "itn-cor", epsilon=EPSILON)) < 0.02
     assert distance(dx[mask], whitener("float32")(x[mask], dy[mask])[1]) < 0.02
     assert not dx[~mask].any()
 

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import scipy.linalg
 
 import bwkeras
 import bwref
@@ -64,7 +65,8 @@ def test_switchable_statistics(rng):
     for batch in (x, np.full_like(x, np.inf), x[:0]):
         layer(batch, training=True)
     layer.trainable, rows = False, x.reshape(-1, 6)
-    running = (rows.mean(0) / 2, (oracle.covariance_of(rows) + np.eye(6)) / 2)
+    shrunk = scipy.linalg.block_diag(*oracle.covariances(rows, 4, 0, "auto"))
+    running = (rows.mean(0) / 2, (shrunk + np.eye(6)) / 2)
     assert_close(
         to_numpy(layer(2 * x, training=True)), expected("switchable", 2 * x, running=running), 1e-4
     )
@@ -72,6 +74,7 @@ def test_switchable_statistics(rng):
         "mean_logits",
         "moving_mean",
         "moving_covariance",
+        "moving_steering",
     ]
 
 
@@ -88,7 +91,7 @@ def test_convert_recalibrate_freeze_and_diagnose(rng, kind):
     norms = [keras.layers.BatchNormalization(epsilon=1e-5, name=name) for name in "ab"]
     norms[0].gamma_initializer = keras.initializers.Constant(2)
     old = keras.Sequential([keras.Input((30, 6)), *norms])
-    new = bwkeras.convert(old, "a", to=kind, data=x, verbose=False, **LAYERS[kind][1])
+    new = bwkeras.convert(old, "a", to=kind, data=x, batch_size=8, verbose=False, **LAYERS[kind][1])
     assert_close(to_numpy(new.layers[0](x)), expected(kind, x, gamma=2), 1e-4)
     bwkeras.recalibrate(new, x := 3 * x + 1, verbose=False)
     assert_close(to_numpy(new.layers[0](x)), expected(kind, x, gamma=2), 1e-4)

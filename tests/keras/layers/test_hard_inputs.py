@@ -61,7 +61,7 @@ def whitener(method, mode, iterations=5):
 def test_hard_input(method, check, mode):
     layer, _ = traced(method, mode, 16)
     before = statistics(layer)
-    check(whitener(method, mode), method, wide=BACKEND != "jax")
+    check(whitener(method, mode), method, wide=BACKEND != "jax", shrinkage=None)
     if check in HARMLESS:
         np.testing.assert_equal(statistics(layer), before)
 
@@ -124,9 +124,9 @@ def test_mixed_precision(method, policy, mode):
     layer = BatchWhitening(momentum=0, method=method, dtype=policy)
     y, dx, _ = run(layer, x, dy, mode)
     assert y.dtype.name == dx.dtype.name == half
-    assert [weight.dtype for weight in layer.weights] == ["float32"] * 4
+    assert {weight.dtype for weight in layer.weights} == {"float32"}
 
     x, rounding = x.astype("float64"), 2**-10 if half == "float16" else 2**-7
-    assert_close(y, oracle.whiten(x, method), rounding)
-    oracle.assert_gradient(dx, oracle.loss_near(x, dy, method), x, rounding)
+    assert_close(y, oracle.layer(x, method), rounding)
+    oracle.assert_gradient(dx, oracle.loss_near(x, dy, method, shrinkage=None), x, rounding)
     assert_close(layer.moving_mean.numpy(), x.mean(0), 1e-5)

@@ -138,9 +138,10 @@ def test_oversized_matrices_are_refused_before_allocation(arguments, features, m
         (8, {"method": "zca", "group_size": 8}, 1),
         (9, {"method": "zca", "group_size": 8}, 0),
         (1, {"method": "bn"}, 0),
-        (16, {}, 1),
-        (32, {}, 0),
-        (32, {"iterations": 8}, 1),
+        (2, {}, 0),
+        (16, {"shrinkage": 0}, 1),
+        (32, {"shrinkage": 0}, 0),
+        (32, {"shrinkage": 0, "iterations": 8}, 1),
     ],
     ids=str,
 )
@@ -216,7 +217,7 @@ def test_changing_momentum_takes_effect(rng):
 
 def test_the_warning_of_few_rows_names_the_layer():
     with pytest.warns(UserWarning, match=r"A batch of 3 samples .*Layer 'narrow'"):
-        BatchWhitening(name="narrow")(np.eye(3, 4, dtype="float32"), training=True)
+        BatchWhitening(shrinkage=0, name="narrow")(np.eye(3, 4, dtype="float32"), training=True)
 
 
 @pytest.mark.parametrize("estimate", ESTIMATES)

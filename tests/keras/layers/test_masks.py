@@ -35,10 +35,10 @@ def assert_ignores_padding(rng, layer, mode, shape, mask_rank):
         return np.moveaxis(array, axis, -1)[mask].reshape(-1, features)
 
     def loss(rows, gamma=weights["gamma"]):
-        return np.sum(kept(dy) * oracle.whiten(rows, gamma=gamma, **arguments))
+        return np.sum(kept(dy) * oracle.layer(rows, gamma=gamma, **arguments))
 
     arguments = {"method": layer.method, "group_size": layer.group_size}
-    assert_close(kept(step.y), oracle.whiten(kept(x), **arguments, **weights), 1e-4)
+    assert_close(kept(step.y), oracle.layer(kept(x), **arguments, **weights), 1e-4)
     assert (np.moveaxis(step.y, axis, -1)[~mask] == weights["beta"]).all()
     assert not np.moveaxis(step.dx, axis, -1)[~mask].any()
     oracle.assert_gradient(kept(step.dx), loss, kept(x), 2e-4)
@@ -81,7 +81,7 @@ def test_an_embedding_mask_is_used_and_passed_on(rng):
     model = keras.Sequential([*layers, keras.layers.GlobalAveragePooling1D()])
     tokens = rng.integers(1, 9, size=(8, 6)) * (np.arange(6) <= np.arange(8)[:, None])
     whitened = np.zeros((8, 6, 3))
-    whitened[tokens > 0] = oracle.whiten(embedding.get_weights()[0][tokens[tokens > 0]], "zca")
+    whitened[tokens > 0] = oracle.layer(embedding.get_weights()[0][tokens[tokens > 0]], "zca")
     expected = whitened.sum(axis=1) / (tokens > 0).sum(axis=1, keepdims=True)
     assert_close(to_numpy(model(tokens, training=True)), expected, 1e-4)
 

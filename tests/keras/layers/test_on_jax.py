@@ -72,7 +72,9 @@ def test_the_experiments_train_on_two_devices_as_on_one(monkeypatch):
 def test_eager_gradient(rng, method):
     x, dy = oracle.correlated(rng, (24, 3, 6)), rng.normal(size=(24, 3, 6))
     step = run(BatchWhitening(method=method, group_size=4), x, dy, "eager")
-    oracle.assert_gradient(step.dx, oracle.loss_near(x, dy, method, group_size=4), x, 2e-4)
+    oracle.assert_gradient(
+        step.dx, oracle.loss_near(x, dy, method, shrinkage=None, group_size=4), x, 2e-4
+    )
 
 
 def test_equal_layers_share_the_trace_of_their_matrices(rng, monkeypatch):
@@ -81,7 +83,7 @@ def test_equal_layers_share_the_trace_of_their_matrices(rng, monkeypatch):
     for rows, epsilon in [(20, 0.125), (30, 0.125), (30, 0.375)]:
         x = oracle.correlated(rng, (rows, 3))
         y = run(BatchWhitening(epsilon=epsilon, method="zca"), x).y
-        assert_close(y, oracle.whiten(x, "zca", epsilon=epsilon), 1e-4)
+        assert_close(y, oracle.layer(x, "zca", epsilon=epsilon), 1e-4)
     assert len(traces) == 2
 
 

@@ -64,7 +64,10 @@ def test_zca_under_xla_needs_no_eigensolver():
 
 
 def test_few_rows_of_an_unknown_batch_size_are_reported_once(rng, capfd):
-    layer = BatchWhitening(method="bn"), BatchWhitening(group_size=8, iterations=1, name="narrow")
+    layer = (
+        BatchWhitening(method="bn"),
+        BatchWhitening(group_size=8, iterations=1, shrinkage=0, name="narrow"),
+    )
     model = keras.Sequential([keras.Input((16,)), *layer])
     step = tf.function(
         lambda x: model(x, training=True), input_signature=[tf.TensorSpec((None, 16))]
@@ -84,7 +87,8 @@ def operations_of(layer, shape, **options):
 
 def test_the_host_decides_whether_a_batch_is_too_small(monkeypatch):
     pretend(monkeypatch, "GPU")
-    [choice] = [op for op in operations_of(BatchWhitening(), (None, 8)) if op.type == "If"]
+    layer = BatchWhitening(shrinkage=0)
+    [choice] = [op for op in operations_of(layer, (None, 8)) if op.type == "If"]
     pending = [choice]
     while pending:
         op = pending.pop()

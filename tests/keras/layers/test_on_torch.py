@@ -25,10 +25,11 @@ def test_two_processes(tmp_path):
         for pair in zip(weights, worker.train_in_parallel(None), strict=True):
             assert_close(*pair, 1e-4)
 
-    expected = worker.train_on_a_mesh(None)
-    for weights in (each for shape in worker.MESHES for each in results[shape]):
-        for pair in zip(weights, expected, strict=True):
-            np.testing.assert_allclose(*pair, atol=1e-4)
+    for shape in worker.MESHES:
+        expected = worker.train_on_a_mesh(None, copies=shape[0])
+        for weights in results[shape]:
+            for pair in zip(weights, expected, strict=True):
+                np.testing.assert_allclose(*pair, atol=1e-4)
 
     dx, *d_weights = zip(*results["penalty"], strict=True)
     joined = [np.concatenate(dx), *(np.add(*pair) for pair in d_weights)]
@@ -42,8 +43,8 @@ def test_autocast_leaves_the_precision(rng, method, axis):
     x, dy = oracle.correlated(rng, (9, 6, 8), axis), rng.normal(size=(9, 6, 8))
     with torch.autocast("cpu"):
         y, dx, _ = run(BatchWhitening(axis, method=method), x, dy)
-    assert_close(y, oracle.whiten(x, method, axis=axis), 1e-4)
-    oracle.assert_gradient(dx, oracle.loss_near(x, dy, method, axis=axis), x, 1e-3)
+    assert_close(y, oracle.layer(x, method, axis=axis), 1e-4)
+    oracle.assert_gradient(dx, oracle.loss_near(x, dy, method, shrinkage=None, axis=axis), x, 1e-3)
 
 
 def test_the_output_can_be_changed_in_place(rng):
@@ -51,7 +52,7 @@ def test_the_output_can_be_changed_in_place(rng):
     tensor = torch.tensor(x, dtype=torch.float32, requires_grad=True)
     BatchWhitening()(tensor, training=True).tanh_().sum().backward()
     oracle.assert_gradient(
-        tensor.grad, lambda x: np.tanh(oracle.whiten(x, "itn-cor")).sum(), x, 1e-4
+        tensor.grad, lambda x: np.tanh(oracle.layer(x, "itn-cor")).sum(), x, 1e-4
     )
 
 

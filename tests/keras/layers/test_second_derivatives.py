@@ -16,7 +16,7 @@ def assert_penalty_gradients(rng, x, mode, recovery="scale_shift", **arguments):
         gradients = [to_numpy(g) for g in native.penalty_gradients(layer, mode, x, dy)]
 
     def loss(x, gamma, beta):
-        return np.sum(dy * np.sin(oracle.whiten(x, gamma=gamma, beta=beta, **arguments)))
+        return np.sum(dy * np.sin(oracle.layer(x, gamma=gamma, beta=beta, **arguments)))
 
     # With u = ∇ₓ loss, the penalty ‖u‖² changes at twice the rate of loss's derivative along u.
     point = {"x": x, **weights}

@@ -13,7 +13,7 @@ from tests.support.harness import BACKEND, MODES, run, to_numpy
 from tests.support.oracle import assert_close
 
 DEFAULTS = {
-    layers.BatchWhitening: lambda x: oracle.whiten(x, "itn-cor", epsilon=0),
+    layers.BatchWhitening: lambda x: oracle.layer(x, "itn-cor", epsilon=0),
     layers.InstanceWhitening: family.instance,
     layers.SwitchableWhitening: family.switchable,
 }
@@ -36,7 +36,7 @@ def test_in_half_precision(rng, policy, rounding):
     layer = layers.BatchWhitening(dtype=f"mixed_{policy}")
     x = oracle.correlated(rng, (512, 16)) * np.geomspace(0.5, 4000, 16)
     x = np.asarray(x, layer.compute_dtype).astype(float)
-    assert_close(run(layer, x, mode=MODES[0]).y, oracle.whiten(x, "itn-cor"), rounding)
+    assert_close(run(layer, x, mode=MODES[0]).y, oracle.layer(x, "itn-cor"), rounding)
 
 
 def one_large_column():

@@ -31,9 +31,9 @@ RECORDED = ("zca", "cholesky", "itn")
 
 def assert_matches_oracle(step, x, dy, weights, tolerance, **arguments):
     def loss(x=x, **changed):
-        return np.sum(dy * oracle.whiten(x, **arguments, **{**weights, **changed}))
+        return np.sum(dy * oracle.layer(x, **arguments, **{**weights, **changed}))
 
-    assert_close(step.y, oracle.whiten(x, **arguments, **weights), tolerance)
+    assert_close(step.y, oracle.layer(x, **arguments, **weights), tolerance)
     oracle.assert_gradient(step.dx, loss, x, tolerance)
     for name, gradient in zip(weights, step.d_weights, strict=True):
         oracle.assert_gradient(gradient, lambda w, n=name: loss(**{n: w}), weights[name], tolerance)
@@ -133,7 +133,7 @@ def test_channels_first_with_unknown_sizes(rng, method, mode):
     assert_matches_oracle(step, x, dy, weights, 1e-4, method=method, axis=1, group_size=4)
 
     rows, (mean, stack) = np.moveaxis(x, 1, -1).reshape(-1, 7), statistics(layer)
-    blocks = oracle.blocks(oracle.covariance_of(rows) + 1e-3 * np.eye(7), stack.shape[-1])
+    blocks = oracle.covariances(rows, stack.shape[-1], shrinkage=oracle.default_shrinkage(method))
     assert_close(mean, rows.mean(0), 1e-5)
     assert_close(block_diag(*stack)[:7, :7], block_diag(*blocks), 1e-5)
 
@@ -198,7 +198,8 @@ def test_frozen_layer_uses_and_keeps_its_statistics(rng, method, how, mode):
     before = statistics(layer)
     layer.trainable = how != "trainable=False"
     step = run(layer, x, dy, mode, training=how != "training=False")
-    matrix = oracle.whitening_matrix(oracle.covariance_of(seen) + 1e-3 * np.eye(4), method)
+    [covariance] = oracle.covariances(seen, shrinkage=oracle.default_shrinkage(method))
+    matrix = oracle.whitening_matrix(covariance, method)
     assert_close(step.y, (x - seen.mean(0)) @ matrix.T, 1e-4)
     assert_close(step.dx, dy @ matrix, 1e-4)
     np.testing.assert_equal(statistics(layer), before)
@@ -206,12 +207,28 @@ def test_frozen_layer_uses_and_keeps_its_statistics(rng, method, how, mode):
 
 def test_both_calls_of_a_shared_layer_update_it(rng, mode):
     left, right = oracle.correlated(rng, (30, 3)), 5 + oracle.correlated(rng, (30, 3))
-    layer, pair = BatchWhitening(), keras.Input((2, 3))
+    layer, pair = BatchWhitening(momentum=0.9), keras.Input((2, 3))
     siamese = keras.Model(pair, keras.ops.stack([layer(pair[:, i]) for i in (0, 1)], axis=1))
     step = run(siamese, np.stack([left, right], axis=1), mode=mode)
-    assert_close(step.y, np.stack([oracle.whiten(x, DEFAULT) for x in (left, right)], axis=1), 1e-4)
+    assert_close(step.y, np.stack([oracle.layer(x, DEFAULT) for x in (left, right)], axis=1), 1e-4)
     orders = [0.09 * a.mean(0) + 0.1 * b.mean(0) for a, b in [(left, right), (right, left)]]
     assert any(np.allclose(layer.moving_mean.numpy(), mean, atol=1e-5) for mean in orders)
+
+
+def test_the_default_average_follows_its_rule_on_batches_of_any_size(rng, mode):
+    layer, batches = BatchWhitening(group_size=4), oracle.drifting(rng, [24] * 6 + [5, 24], 10)
+    train = stepper(layer, mode, shape=(None, 10))
+    for batch in batches:
+        assert_close(train(batch).y, oracle.layer(batch, group_size=4), 1e-4)
+    expected = oracle.steered_average(batches, DEFAULT, 4, shrinkage="auto")[-1]
+    oracle.assert_state(*statistics(layer), expected, 1e-4)
+
+
+def test_auto_cannot_be_assigned_to_a_layer_that_was_built_without(rng):
+    (layer := BatchWhitening(momentum=0.9, shrinkage=0)).build((None, 3))
+    layer.momentum = "auto"
+    with pytest.raises(ValueError, match="Give 'auto' to the constructor"):
+        layer(np.ones((20, 3), "float32"), training=True)
 
 
 @pytest.mark.parametrize("method", ["bn", "pca", "zca", "cholesky"])

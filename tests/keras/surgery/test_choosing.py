@@ -33,7 +33,7 @@ def test_a_frozen_backbone_keeps_its_features(rng):
     assert_close(to_numpy(same(x)), to_numpy(model(x)), 1e-4)
 
 
-def test_a_norm_straight_after_dropout_stays():
+def test_a_norm_after_dropout_stays():
     start = keras.Input((4, 6))
     dropped, layers = Dropout(0.5)(start), keras.layers
     first = keras.Input((4, 6))
@@ -44,13 +44,14 @@ def test_a_norm_straight_after_dropout_stays():
         "out_of_a_block": keras.Sequential([Dense(6), layers.GaussianDropout(0.2)])(start),
         "spatial": layers.SpatialDropout1D(0.1)(start),
         "beside": start,
-        "after_weights": Dense(6)(dropped),
+        "after_a_dense_layer": Dense(6)(dropped),
+        "after_weights": layers.Conv1D(6, 1)(dropped),
         "rate_zero": Dropout(0.0)(start),
     }
     outputs = [BatchNormalization(name=name)(x) for name, x in inputs.items()]
     block = keras.Model(first, BatchNormalization(name="in_a_block")(first))
     model = keras.Model(start, [*outputs, block(dropped)])
-    with pytest.warns(UserWarning, match="'direct'.* they come straight after dropout"):
+    with pytest.warns(UserWarning, match="'direct'.* they come after dropout"):
         assert converted(convert(model)) == {"beside", "after_weights", "rate_zero"}
     assert converted(convert(model, ["direct"])) == {"direct"}
 
@@ -64,12 +65,12 @@ def test_with_nothing_left_the_copy_is_the_same():
 
 
 @pytest.mark.parametrize("to", ["batch", "switchable"])
-def test_momentum_is_taken_over_up_to_the_layers_own(to):
-    norms = [BatchNormalization(momentum=0.999), BatchNormalization(momentum=0.5)]
+def test_the_momentum_is_the_default_unless_it_froze_the_statistics(to):
+    norms = [BatchNormalization(momentum=0.999), BatchNormalization(momentum=1)]
     model = keras.Sequential([keras.Input((40, 4)), *norms])
     new = convert(model, to=to)
     assert [(each.momentum, each.method) for each in new.layers] == [
-        (0.9, "itn-cor"),
-        (0.5, "itn-cor"),
+        ("auto", "itn-cor"),
+        (1, "itn-cor"),
     ]
     assert convert(model, to=to, momentum=0.99).layers[0].momentum == 0.99

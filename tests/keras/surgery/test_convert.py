@@ -69,7 +69,7 @@ def test_without_data_zca_starts_as_the_old_standardization(recovery, rng):
 
 
 def test_settings_are_carried_over_unless_given(rng):
-    own = {"momentum": 0.7, "epsilon": 0.02, "center": False, "name": "n", "trainable": False}
+    own = {"epsilon": 0.02, "center": False, "name": "n", "trainable": False}
     old = BatchNormalization(1, gamma_regularizer="l2", dtype="mixed_float16", **own)
     model = scramble(stack(old), rng)
     layer = convert(model, "n").get_layer("n")
@@ -89,7 +89,8 @@ def test_trainable_flags_survive_at_every_level():
     base.get_layer("a").trainable = True
     model.layers[1].bias.trainable = model.layers[2].beta.trainable = False
     new = convert(model, lambda _: True)
-    assert [w.trainable for w in new.weights] == [w.trainable for w in model.weights]
+    kept = [w for w in new.weights if w.name != "moving_steering"]
+    assert [w.trainable for w in kept] == [w.trainable for w in model.weights]
     assert [x.trainable for x in new.layers] == [False, True, True]
 
 

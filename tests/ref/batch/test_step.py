@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+import bwref
 from bwref import RunningState
+from bwref._batch.steering import Steering
 from bwref.internal import Replicas, Settings, namespace_of, step
 from tests.support import oracle
 from tests.support.oracle import METHODS, assert_close
@@ -82,6 +84,27 @@ def test_synchronized_replicas_whiten_the_joined_batch(rng, cuts, mean):
     blocks = oracle.blocks(oracle.covariance_of(near) + 1e-3 * np.eye(6), 3)
     assert_close(scipy.linalg.block_diag(*states[0].matrix), scipy.linalg.block_diag(*blocks), 1e-5)
     np.testing.assert_equal(states, [states[0]] * len(states))
+
+
+@pytest.mark.parametrize(("synchronized", "samples"), [(True, 40), (False, 20)])
+def test_replicas_steer_alike_and_remember_what_they_shrank_by(rng, synchronized, samples):
+    batches = [each.astype("float32") for each in oracle.drifting(rng, [40] * 5, 6)]
+    auto = {"momentum": "auto", "shrinkage": "auto"}
+    settings = Settings(method="zca", group_size=3, synchronized=synchronized, **auto)
+
+    def train(rows, replicas):
+        state = bwref.SteeredState(*start(), np.zeros((7, 6), "float32"))
+        for batch in batches:
+            state = step.train(XP, settings, batch[rows], None, None, state, None, replicas)[1]
+        return state
+
+    first, second = on_replicas(train, [slice(15), slice(15, None)])
+    np.testing.assert_equal(first, second)
+    assert (Steering(*first.steering).usual_samples == samples).all()
+    assert (Steering(*first.steering).weight > 0.5).all()
+    if synchronized:
+        expected = oracle.steered_average(batches, "zca", 3, shrinkage="auto")[-1]
+        oracle.assert_state(first.mean, first.matrix, expected, 1e-4)
 
 
 @pytest.mark.parametrize("value", [0.1, -1e6 / 3, 1e15 / 7])

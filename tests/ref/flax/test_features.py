@@ -230,6 +230,6 @@ def test_the_default_ignores_units_and_has_batch_norms_epsilon(rng):
         module = BatchWhitening(12, momentum=0, rngs=nnx.Rngs(0))
         for infers in (False, True):
             y = nnx.jit(type(module).__call__, static_argnums=2)(module, x * units, infers)
-            assert_close(y, oracle.whiten(x, "itn-cor", epsilon=0), 1e-4)
+            assert_close(y, oracle.layer(x, "itn-cor", epsilon=0), 1e-4)
     small, control = 1e-3 * x[:, :1], nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     assert_close(BatchWhitening(1, rngs=nnx.Rngs(0))(small), control(small), 1e-4)

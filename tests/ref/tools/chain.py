@@ -43,7 +43,7 @@ class Norm(NormView, Layer):
         super().__init__(self, "whitening" if method else "standard", settings, variables)
 
     def __call__(self, x):
-        weight, bias, mean, spread = self.variables
+        weight, bias, mean, spread, _ = self.variables
         if self.kind == "whitening":
             state = bwref.RunningState(mean, spread)
             return step.infer(namespace_of(x), self.settings, x, weight, bias, state)
@@ -63,7 +63,7 @@ class Norm(NormView, Layer):
         return step.measure(namespace_of(inputs), self.settings, inputs, mask)
 
     def stored_variables(self):
-        return list(self.variables[2:])
+        return list(self.variables[2:4])
 
 
 class Chain:
@@ -113,6 +113,9 @@ class Chain:
             self._watched = ()
             for norm, (mean, spread) in zip(self.norms.values(), before, strict=True):
                 norm.variables.mean[...], norm.variables.spread[...] = mean, spread
+
+    def examples(self, x):
+        return len(x)
 
     def run(self, x, training=False):
         for path, layer in self.layers.items():

@@ -53,7 +53,14 @@ def test_conditioning_and_noise(x):
     assert {size for _, size in measured} == {1, 4, 10}
     for method, size in [("bn", 1), ("zca", 4), ("itn-cor", 10), ("cholesky", 4)]:
         expected = bwref.snd(
-            x, method, batch_size=128, group_size=size, epsilon=1e-3, rng=0, num_batches=40
+            x,
+            method,
+            batch_size=128,
+            group_size=size,
+            epsilon=1e-3,
+            rng=0,
+            num_batches=40,
+            shrinkage=None,
         )
         assert measured[method, size] == pytest.approx(expected, rel=0.2)
 
@@ -78,11 +85,32 @@ def test_other_data_is_flagged_but_dropout_is_not_blamed(x):
     assert layer.shift_cause == "statistics"
 
 
+def test_a_stale_mean_is_measured_as_it_reaches_the_output(x):
+    values, directions = np.linalg.eigh(oracle.covariance_of(x))
+    # A step of one deviation, in the one of 8 directions that the data varies least in
+    moved = x + np.sqrt(values[0]) * directions[:, 0]
+    report = diagnose(moved, {"norm": calibrated(x, "zca")})
+    (layer,) = report.layers
+    assert (layer.mean_shift, layer.matrix_shift) == pytest.approx((8**-0.5, 0), abs=0.03)
+    assert (layer.variance_shift < 1.05, layer.shift_cause) == (True, "statistics")
+    assert "`recalibrate`" in str(report)
+    assert diagnose(moved, {"norm": calibrated(x)}).layers[0].shift_cause is None
+
+
+@pytest.mark.parametrize("estimate", ["covariance", "whitening"])
+@pytest.mark.parametrize("method", ["zca", "pca", "cholesky", "itn-cor"])
+def test_stale_correlations_are_flagged_and_fresh_ones_are_not(rng, x, method, estimate):
+    unrelated = rng.permuted(x, axis=0)  # The same means and variances
+    for seen, cause in ((unrelated, "statistics"), (x[:1024], None)):
+        (layer,) = diagnose(x, {"norm": calibrated(seen, method, estimate=estimate)}).layers
+        assert layer.shift_cause == cause
+
+
 def test_suggestions_follow_the_batch_size_and_the_correlation(rng):
     x = oracle.with_spectrum(rng, 4096, np.geomspace(0.01, 10, 64))
     layers = {"norm": calibrated(x)}
     sizes = [diagnose(x, layers, m).layers[0].suggestion.group_size for m in (4, 64, 2048)]
-    assert 1 == sizes[0] < sizes[1] <= sizes[2] == 16
+    assert sizes == [1, 64, 64]
     suggestion = diagnose(rng.normal(size=x.shape), layers, 2048).layers[0].suggestion
     assert (suggestion.method, "correlated" in suggestion.reason) == ("bn", True)
 

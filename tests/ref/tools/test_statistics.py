@@ -81,7 +81,7 @@ def old(rng):
 def test_a_coloring_keeps_the_predictions_on_the_datas_statistics(method, estimate, old, x, rng):
     new = Norm(6, method, weight=np.eye(6), bias=np.zeros(6), estimate=estimate, group_size=4)
     chain = Chain(norm=old)
-    converting.learn_statistics(chain, chain.norms, np.split(x, 4), {"norm": new})
+    converting.learn_statistics(chain, chain.norms, np.split(x, 4), 32, {"norm": new})
     unseen = rng.normal(size=(9, 6))
     assert_close(new(unseen), old(unseen), 1e-9)
     # So training on all of the data starts from the same output.

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from bwref._tools import comparison
 from bwref._tools.comparison import grid
 from bwref._tools.comparison.result import conclude
 from bwref._tools.comparison.runs import Epoch, Run, Trial, best_of_each
@@ -36,9 +37,12 @@ def test_a_rate_counts_by_its_mean_and_not_at_all_if_a_seed_diverges():
     assert best_of_each(found, -1)[0]["bn"].rate_factor == 3
 
 
+CALLS = {"itn": "convert(model, method='itn')"}
+
+
 def result_of(trials, planned=0, limit=0):
     settings = {"model": "m", "metric": "accuracy", "rises": True, "rate": 1, "notes": []}
-    return conclude(trials, planned, max_extra_rates=limit, **settings)
+    return conclude(trials, planned, max_extra_rates=limit, calls=CALLS, **settings)
 
 
 @pytest.mark.parametrize(
@@ -125,3 +129,18 @@ def test_the_tools_import_no_framework_and_no_matplotlib():
     heavy = {"keras", "torch", "jax", "tensorflow", "matplotlib"}
     program = f"import sys, bwref.internal; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "call"),
+    [
+        ({}, "convert(model)"),
+        (
+            {"layers": ["a", "b"], "group_size": None},
+            "convert(model, layers=['a', 'b'], group_size=None)",
+        ),
+        ({"data": [1.0, 2.0], "layers": callable}, "convert(model, data=data, layers=layers)"),
+    ],
+)
+def test_a_candidate_is_shown_as_the_call_that_builds_it(arguments, call):
+    assert comparison.as_call("convert(model", arguments) == call

@@ -52,8 +52,10 @@ def step(module, x, dy):
 
 
 def assert_right(results, x, dy, method, tolerance, **settings):
-    assert_close(results[0], oracle.whiten(x, method, **settings), tolerance)
-    oracle.assert_gradient(results[1], oracle.loss_near(x, dy, method, **settings), x, tolerance)
+    assert_close(results[0], oracle.layer(x, method, **settings), tolerance)
+    oracle.assert_gradient(
+        results[1], oracle.loss_near(x, dy, method, shrinkage=None, **settings), x, tolerance
+    )
 
 
 @pytest.mark.parametrize("method", ["zca", "itn"])
@@ -84,7 +86,7 @@ def test_a_frozen_module_in_a_training_step_does_not_wait_for_the_gpu(on_a_gpu, 
     module.eval()
     with mock.patch("torch.equal", side_effect=AssertionError("waited")):
         for _ in range(2):
-            assert_close(step(module, x, x)[0], oracle.whiten(x, "zca"), 1e-4)
+            assert_close(step(module, x, x)[0], oracle.layer(x, "zca"), 1e-4)
 
 
 @pytest.mark.slow

@@ -19,9 +19,12 @@ def array(x):
 class TestModule(Contract):
     wide, float64 = True, contextlib.nullcontext
 
-    def make(self, features, dtype="float32", epsilon=1e-3, momentum=0.9, axis=-1, **arguments):
-        dtype = getattr(torch, dtype)
-        return BatchWhitening(features, epsilon, 1 - momentum, axis=axis, dtype=dtype, **arguments)
+    def make(self, features, dtype="float32", epsilon=1e-3, momentum="auto", axis=-1, **arguments):
+        dtype, on_new = (
+            getattr(torch, dtype),
+            momentum if isinstance(momentum, str) else 1 - momentum,
+        )
+        return BatchWhitening(features, epsilon, on_new, axis=axis, dtype=dtype, **arguments)
 
     def run(self, module, x, dy=None, training=True, mask=None):
         dy = np.random.default_rng(2).normal(size=x.shape) if dy is None else dy

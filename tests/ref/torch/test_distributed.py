@@ -136,7 +136,7 @@ def test_shards_give_what_one_device_does(results, name):
 
 def test_an_unsynchronized_module_goes_by_its_own_batch(results):
     x, y = results[0]["alone"]
-    assert_close(y, oracle.whiten(x, "itn-cor", epsilon=1e-5), 1e-4)
+    assert_close(y, oracle.layer(x, "itn-cor", epsilon=1e-5), 1e-4)
 
 
 def test_convert_carries_the_process_group(results):
@@ -154,4 +154,4 @@ def test_a_sharded_module_takes_on_the_method_of_an_old_state_only(results):
 def test_mixed_precision_leaves_the_statistics_wide(results):
     x, y, covariance = results[0]["mixed"]
     assert covariance.dtype == torch.float32
-    assert_close(y, oracle.whiten(x, "zca"), 1e-2)
+    assert_close(y, oracle.layer(x, "zca"), 1e-2)

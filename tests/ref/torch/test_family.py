@@ -101,7 +101,7 @@ def test_onnx_with_free_sizes(kind, x):
 def test_convert_recalibrate_and_freeze(kind, x):
     old = nn.Sequential(nn.BatchNorm2d(6))
     nn.init.constant_(old[0].weight, 2)
-    new = convert(old, to=kind, data=x, **MODULES[kind][1]).eval()
+    new = convert(old, to=kind, data=x, batch_size=len(x), **MODULES[kind][1]).eval()
     assert_close(new(x).detach(), 2 * build(kind)[1](x), 1e-4)
     with pytest.raises(ValueError, match="'0' whiten each example"):
         freeze(new)

@@ -40,6 +40,11 @@ def build(norm):
     return module
 
 
+def batch_for(module):
+    """A batch norm's running variance is the unbiased one, so it gets many copies of the batch."""
+    return X if isinstance(module, BatchWhitening) else X.repeat(2048, 1, 1, 1)
+
+
 def check(norm, results):
     def rows(x):
         x = torch.as_tensor(x).detach().as_subclass(torch.Tensor).float()
@@ -72,9 +77,8 @@ def forgetful(module):
 
 @feature
 def eval_after_training(module):
-    # A batch norm's running variance is the unbiased one, so give it many copies of the batch.
     with torch.no_grad():
-        forgetful(module)(X.repeat(2048, 1, 1, 1))
+        forgetful(module)(batch_for(module))
     assert module.num_batches_tracked == 1
     return at_inference(module)
 
@@ -83,7 +87,7 @@ def eval_after_training(module):
 def cumulative_average(module):
     forgetful(module).momentum = None
     for shift in (-3, 1, 2):
-        module(X.repeat(2048, 1, 1, 1) + shift)
+        module(batch_for(module) + shift)
     assert module.num_batches_tracked == 3
     return at_inference(module)
 
@@ -261,7 +265,7 @@ def compiled(module):
     function = torch.compile(forgetful(module), fullgraph=True, backend="aot_eager")
     results = first_order(function)
     with torch.no_grad():
-        function(X.repeat(2048, 1, 1, 1))
+        function(batch_for(module))
     assert module.num_batches_tracked == 2
     return results | {"inference_dx": at_inference(function)["inference_dx"]}
 

@@ -30,7 +30,7 @@ def test_the_padding_of_the_last_group_has_no_effect(rng, monkeypatch, kernels, 
     y, dx, (d_gamma, _) = run(module, x, dy)
 
     def expected(x=x, gamma=gamma):
-        return oracle.whiten(x, method, group_size=4, epsilon=module.eps, gamma=gamma)
+        return oracle.layer(x, method, group_size=4, epsilon=module.eps, gamma=gamma)
 
     assert_close(y, expected(), 1e-4)
     oracle.assert_gradient(dx, lambda x: np.sum(dy * expected(x)), x, 1e-4)
@@ -62,4 +62,4 @@ def test_hard_input(check):
         assert module.running_covariance.isfinite().all()
         return y, dx
 
-    check(whiten, DEFAULT, True)
+    check(whiten, DEFAULT, True, None)

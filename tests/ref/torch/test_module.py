@@ -25,7 +25,7 @@ def test_the_state_dict_names_its_estimate(estimate):
     [other] = set(ESTIMATES) - {estimate}
     state = BatchWhitening(6, estimate=estimate).state_dict()
     usual = [x.replace("var", estimate) for x in nn.BatchNorm1d(6).state_dict()]
-    assert list(state) == [*usual, "method_itn_cor"]
+    assert list(state) == [*usual, "running_steering", "method_itn_cor"]
     with pytest.raises(RuntimeError, match=f"Missing key.*running_{other}"):
         BatchWhitening(6, estimate=other).load_state_dict(state)
 
@@ -52,13 +52,13 @@ def test_a_cumulative_average_skips_unusable_batches(x, estimate):
 def test_without_running_statistics_eval_goes_by_the_batch(x):
     module = BatchWhitening(6, affine=False, track_running_stats=False).eval()
     assert list(module.state_dict()) == ["method_itn_cor"]
-    assert_close(module(x), oracle.whiten(x, "itn-cor", epsilon=1e-5), 1e-4)
+    assert_close(module(x), oracle.layer(x, "itn-cor", epsilon=1e-5), 1e-4)
 
 
 def test_tracking_can_be_turned_off_later(x):
     module = BatchWhitening(6)
     module.track_running_stats = False
-    assert_close(module(x).detach(), oracle.whiten(x, "itn-cor", epsilon=1e-5), 1e-4)
+    assert_close(module(x).detach(), oracle.layer(x, "itn-cor", epsilon=1e-5), 1e-4)
     assert not module.running_mean.any()
 
 
@@ -75,7 +75,7 @@ def test_a_cast_to_half_precision_keeps_the_statistics(x, half):
 def test_a_transposed_sequence_comes_out_as_from_a_batch_norm(rng):
     x = torch.tensor(oracle.correlated(rng, (5, 7, 6)), dtype=torch.float32).transpose(1, 2)
     y = BatchWhitening(6)(x).detach()
-    assert_close(y, oracle.whiten(x, "itn-cor", epsilon=1e-5, axis=1), 1e-4)
+    assert_close(y, oracle.layer(x, "itn-cor", epsilon=1e-5, axis=1), 1e-4)
     assert y.stride() == nn.BatchNorm1d(6)(x).stride()
 
 

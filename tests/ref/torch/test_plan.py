@@ -69,7 +69,7 @@ def test_an_activation_in_place_adds_no_copy_to_the_backward_pass(kind, training
 
 
 def test_a_plan_is_reused_until_the_settings_the_shape_or_the_switch_change(rng, monkeypatch):
-    module, real = BatchWhitening(6), library.Call.run
+    module, real = BatchWhitening(6, momentum=0.1), library.Call.run
 
     def step(rows):
         """Check a step on a new batch. Return whether it made a plan, and whether it ran C++."""
@@ -80,7 +80,7 @@ def test_a_plan_is_reused_until_the_settings_the_shape_or_the_switch_change(rng,
             mock.patch.object(library.Call, "run", autospec=True, side_effect=real) as run,
         ):
             y = module(x).detach()
-        assert_close(y, oracle.whiten(x, DEFAULT, epsilon=1e-5), 1e-4)
+        assert_close(y, oracle.layer(x, DEFAULT, epsilon=1e-5), 1e-4)
         assert_close(module.running_mean, mean, 1e-5)
         return choose.called, run.called
 

@@ -29,11 +29,7 @@ def x(rng):
 
 def by_the_batch(kind, x):
     x = x.movedim(1, -1).numpy()
-    y = (
-        oracle.whiten(x, "itn-cor", epsilon=1e-5)
-        if kind is BatchWhitening
-        else family.switchable(x)
-    )
+    y = oracle.layer(x, "itn-cor", epsilon=1e-5) if kind is BatchWhitening else family.switchable(x)
     return np.moveaxis(y, -1, 1)
 
 
@@ -50,7 +46,7 @@ def test_update_bn(kind, x):
     module(100 * x)
     swa_utils.update_bn([x - 1, x + 1], averaged := swa_utils.AveragedModel(module))
     assert_close(averaged.eval()(x).detach(), by_the_batch(kind, x), 1e-4)
-    assert averaged.module.momentum == 0.1
+    assert averaged.module.momentum == "auto"
 
 
 @each_kind

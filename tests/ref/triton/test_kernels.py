@@ -84,7 +84,7 @@ def test_the_module(rng, dtype):
     x, dy, y, dx, inferred = (
         np.asarray(each.detach().double()) for each in (x, dy, y, dx, inferred)
     )
-    settings = {"axis": 1, "group_size": 8, "epsilon": 1e-5}
+    settings = {"axis": 1, "group_size": 8, "epsilon": 1e-5, "shrinkage": "auto"}
     expected, rounding = (
         oracle.whiten(x, "itn-cor", **settings),
         max(1e-4, 2 * torch.finfo(dtype).eps),

@@ -46,7 +46,7 @@ AS_A_BATCH = {
     "instance": lambda x, method, **s: bwref.instance_whiten(x, method, group_size=None, **s),
     "group": lambda x, method, **s: bwref.group_whiten(x, method, groups=64, **s),
     "switchable": lambda x, method, **s: SwitchableWhitening(
-        x.shape[-1], axis=-1, method=method, group_size=None, **s
+        x.shape[-1], axis=-1, method=method, group_size=None, shrinkage=0, **s
     )(x),
 }
 

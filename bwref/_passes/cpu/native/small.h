@@ -34,8 +34,9 @@ struct Operand {
 struct Step {
   Code code;
   Operand out, in[3];
-  std::int32_t array,
-      shared;  // for a load or a store: which, and whether all groups have one value
+  // For a load or a store: which array, which of its rows of features, and whether all groups have
+  // one value.
+  std::int32_t array, row, shared;
   float constant;
 };
 
@@ -79,7 +80,8 @@ void run_group(const Step* steps, Index count, Index features, Index any_size, I
     // A vector has no entries for the padding of a last group, where a stack of matrices has.
     const Index length = step->out.wide && !step->out.tall ? real : columns;
     auto memory = [&](Index i) {
-      return arrays[step->array] + (step->shared ? 0 : group * rows * columns) + i * columns;
+      float* start = arrays[step->array] + step->row * features;
+      return start + (step->shared ? 0 : group * rows * columns) + i * columns;
     };
 
     switch (step->code) {

@@ -55,7 +55,7 @@ def trained(model, x):
 
 
 def network(x, norm=nn.BatchNorm2d, flat=nn.BatchNorm1d):
-    head = [nn.Flatten(), nn.Dropout(), nn.Linear(128, 10), flat(10)]
+    head = [nn.Flatten(), nn.Dropout(0), nn.Linear(128, 10), flat(10)]
     return trained(nn.Sequential(nn.Conv2d(3, 8, 3), norm(8), nn.ReLU(), Block(norm), *head), x)
 
 

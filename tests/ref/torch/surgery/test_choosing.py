@@ -78,6 +78,8 @@ def chain(kind, *between):
         (chain(nn.Sequential, nn.Sequential(nn.AlphaDropout()), nn.Flatten()), "4"),
         (chain(Untraceable, nn.Dropout(), nn.Identity()), "4"),
         (chain(nn.Sequential, nn.Dropout(), nn.ReLU()), "4"),
+        (chain(nn.Sequential, nn.Dropout(), nn.Linear(4, 4), nn.ReLU()), "5"),
+        (chain(Untraceable, nn.Dropout(), nn.Linear(4, 4)), "4"),
         (Dropping(), "harmed"),
     ],
 )
@@ -90,7 +92,14 @@ def test_a_norm_after_dropout_is_left_alone_unless_named(old, path):
 
 
 @pytest.mark.parametrize("kind", [nn.Sequential, Untraceable])
-@pytest.mark.parametrize("between", [[nn.Dropout(0)], [nn.Dropout(), nn.Linear(4, 4)]])
+@pytest.mark.parametrize(
+    "between",
+    [
+        [nn.Dropout(0)],
+        [nn.Dropout(), nn.Conv1d(4, 4, 1)],
+        [nn.Dropout(), nn.Linear(4, 4), nn.Linear(4, 4)],
+    ],
+)
 def test_other_dropout_is_no_reason(kind, between):
     assert kinds(convert(chain(kind, *between))).count(BatchWhitening) == 2
 
@@ -109,9 +118,9 @@ def test_nor_is_dropout_before_a_function_with_weights_or_one_whose_shape_is_rea
     assert kinds(convert(Functional())).count(BatchWhitening) == 2
 
 
-@pytest.mark.parametrize(("old", "new"), [(0.001, 0.1), (None, 0.1), (0.3, 0.3)])
-def test_a_momentum_that_is_taken_over_does_not_lag(old, new):
-    assert convert(nn.BatchNorm1d(4, momentum=old)).momentum == new
+@pytest.mark.parametrize("old", [0.001, None, 0.3])
+def test_the_momentum_is_the_default_unless_it_is_given(old):
+    assert convert(nn.BatchNorm1d(4, momentum=old)).momentum == "auto"
     assert convert(nn.BatchNorm1d(4, momentum=old), momentum=0.01).momentum == 0.01
 
 

@@ -253,7 +253,7 @@ def test_the_default_candidate_is_what_diagnose_suggests():
     model, seen = nn.Sequential(nn.Linear(2, 64), nn.BatchNorm1d(64), nn.Linear(64, 1)), set()
     compare(model, evaluate=evaluate, candidates=None)
     [layer] = bwref.torch.diagnose(model, X.repeat(16, 1), batch_size=1024).layers
-    assert seen == {(layer.suggestion.method, layer.suggestion.group_size)} == {("itn-cor", 16)}
+    assert seen == {(layer.suggestion.method, layer.suggestion.group_size)} == {("itn-cor", 64)}
 
 
 def test_the_original_is_not_trained_by_mistake():

@@ -1,6 +1,5 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -52,14 +51,15 @@ def test_settings_and_flags_carry_over(x):
     assert [x.requires_grad for x in new.parameters()] == [
         x.requires_grad for x in old.parameters()
     ]
-    assert (new[1].eps, new[1].momentum, type(new[-1])) == (1e-4, 0.3, nn.BatchNorm1d)
+    assert (new[1].eps, new[1].momentum, type(new[-1])) == (1e-4, "auto", nn.BatchNorm1d)
     assert_predicts(new.eval(), old, x.double(), 1e-9)
 
 
 def test_data_sets_the_new_statistics(x):
     new = convert(old := network(x), lambda norm: norm.num_features == 8, data=x)
     rows = old[0](x).detach().movedim(1, -1).reshape(-1, 8)
-    assert_close(new[1].running_covariance[0], oracle.covariance_of(rows) + 1e-5 * np.eye(8), 1e-4)
+    expected = oracle.covariances(rows, None, 1e-5, "auto", samples=32 * len(rows) // len(x))
+    assert_close(new[1].running_covariance, expected, 1e-4)
 
 
 def test_what_is_shared_stays_shared():

@@ -1,0 +1,1 @@
+"""The default layer beside Keras's default batch norm, in `fit`, with nothing tuned."""
