@@ -225,7 +225,8 @@ class BatchWhitening(nnx.Module):
             wide = _wide(jnp.result_type(x, result, values[2]))
         # A batch in the half precision that the output will have stays in it.
         x = x if x.dtype == result and wide == jnp.float32 else x.astype(wide)
-        scale, bias, *state = (None if each is None else each.astype(wide) for each in values)
+        values = [None if each is None else each.astype(wide) for each in values]
+        scale, bias, *state = values
         arguments = (namespace_of(x), settings, x, scale, bias, state_from(*state))
         mask = None if mask is None else _of_samples(jnp.asarray(mask, bool), x, settings.axis)
         if infers:

@@ -41,4 +41,4 @@ def shrunk(
         kept = kept_share(xp, samples, size)
     else:
         kept = 1 - shrinkage
-    return xp.where(identity > 0, matrices, kept * matrices)
+    return matrices * (identity + kept * (1 - identity))

@@ -74,16 +74,13 @@ def steered(
     # G divides by the batch's own deviations, which in a small batch can be tiny by chance.
     steadier = deviation / (usual_deviation + _TINY)
 
-    def squared_length(vector: Array) -> Array:
-        rows = groups.stack(xp, steadier * vector)[..., None, :]
-        whitened = xp.sum(whitening * rows, axis=-1, keepdims=True)
-        totals = xp.sum(whitened * whitened, axis=-2)
-        return groups.unstack(xp, xp.broadcast_to(totals, (groups.count, groups.size)))
-
     miss = mean + deviation - old.level
     average_miss = averaged(old.miss, miss)
-    squared_miss = averaged(old.squared_miss, squared_length(miss))
-    persistence = squared_length(average_miss) / (squared_miss + _TINY)
+    own, of_average = _squared_lengths(
+        xp, groups, whitening, steadier * miss, steadier * average_miss
+    )
+    squared_miss = averaged(old.squared_miss, own)
+    persistence = of_average / (squared_miss + _TINY)
 
     resting, sunk = old.usual_samples / _SAMPLES_AT_REST, old.weight / (1 + old.weight / 4)
     at_least = _clipped(xp, xp.where(sunk > resting, sunk, resting), _LEAST_WEIGHT, _USUAL_WEIGHT)
@@ -112,7 +109,17 @@ def at_rest(xp: Namespace, mean: Array, covariance: Array, samples: float) -> Ar
 
 
 def _deviation(xp: Namespace, groups: Groups, covariance: Array) -> Array:
-    return xp.sqrt(groups.unstack(xp, xp.diagonal(covariance)))
+    # Written as the `-cor` methods write it, so that a compiler sums only once.
+    variances = xp.sum(covariance * xp.identity(groups.size, covariance), axis=-1)
+    return xp.sqrt(groups.unstack(xp, variances))
+
+
+def _squared_lengths(xp: Namespace, groups: Groups, whitening: Array, *vectors: Array) -> Any:
+    """Each vector's ``‖G v‖²`` in each group. They are stacked, to share a GPU's kernels."""
+    rows = xp.stack([groups.stack(xp, vector) for vector in vectors])[..., None, :]
+    whitened = xp.sum(rows * whitening, axis=-1, keepdims=True)
+    totals = xp.unstack(xp.sum(whitened * whitened, axis=-2))
+    return [groups.unstack(xp, xp.broadcast_to(each, groups.shape[:2])) for each in totals]
 
 
 def _clipped(xp: Namespace, x: Array, least: Array | float, most: float) -> Array:

@@ -77,14 +77,24 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Rows:
-    """A stand-in for an array of shape (k, features), which can only be taken apart."""
+    """A stand-in for a few arrays that are stacked along a first axis."""
 
     rows: tuple[Symbol, ...]
-    axes = "RF"
+
+    @property
+    def axes(self) -> str:
+        return "R" + self.rows[0].axes
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.rows), *self.rows[0].shape)
+
+    def __getitem__(self, key: Any) -> "Rows":
+        return Rows(tuple(row[key] for row in self.rows))
+
+    def __mul__(self, other: "Rows | Symbol") -> "Rows":
+        others = other.rows if isinstance(other, Rows) else [other] * len(self.rows)
+        return Rows(tuple(a * b for a, b in zip(self.rows, others, strict=True)))
 
 
 class Recorder:
@@ -119,8 +129,6 @@ class Recorder:
         return self.record("load", kinds[shape], value=number)
 
     def stack(self, rows: Sequence[Symbol]) -> Rows:
-        if any(x.axes != "F" for x in rows):
-            raise Unrecordable("a stack of anything but one value for each feature")
         return Rows(tuple(rows))
 
     def unstack(self, x: Symbol | Rows) -> tuple[Symbol, ...]:
@@ -155,7 +163,9 @@ class Recorder:
     def isfinite(self, x: Symbol) -> Symbol:
         return x - x < 1
 
-    def sum(self, x: Symbol, *, axis: Any = None, keepdims: bool = False) -> Symbol:
+    def sum(self, x: Symbol | Rows, *, axis: Any = None, keepdims: bool = False) -> Any:
+        if isinstance(x, Rows):
+            return self.stack([self.sum(row, axis=axis, keepdims=keepdims) for row in x.rows])
         if (x.axes, axis, keepdims) == ("Gg1", (-2, -1), True):
             return self.record("sum_down", "G11", x)
         if (x.axes, axis, keepdims) == ("Gg1", -2, False):
@@ -168,9 +178,6 @@ class Recorder:
         if axis == -1:
             return column if keepdims else self.record("transpose", "Gg", column)
         return self.record("sum_down", "G11", column)
-
-    def diagonal(self, matrices: Symbol) -> Symbol:
-        return self.sum(matrices * self.identity(self.groups.size, matrices), axis=-2)
 
     def all(self, x: Symbol, **axes: Any) -> Symbol:
         return self.sum(1 - x, **axes) < 0.5

@@ -54,7 +54,7 @@ def measure(
 
     def distance(others: NDArray[Any]) -> float:
         apart = np.asarray(groups.stack(xp, others - real.mean)) / deviations[:, 0]
-        return float(np.sum((right @ apart[..., None]) ** 2) / len(others) / scale) ** 0.5
+        return float(np.sqrt(np.sum((right @ apart[..., None]) ** 2) / len(others) / scale))
 
     of_mean = distance(norm.mean()[None, : groups.features])
     of_matrix = (total_variance(moving - right) / scale) ** 0.5
