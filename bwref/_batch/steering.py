@@ -7,8 +7,9 @@ The misses are whitened, since that is how they would reach the output. Their *p
     p = ‖average of the misses‖² / average of ‖miss‖².
 
 It is about 0.03 if the misses are noise, or swing to and fro as with badly shuffled data. It rises
-towards 1 while the weights carry the level one way. The batch gets a weight of ``4 (p − 0.04)``, up
-to 1. A single odd batch, however far out, gives only p = 0.1.
+towards 1 while the weights carry the level one way. The batch gets a weight of ``12 p²``, up to 1.
+The square makes little of p near 0.1, which a single odd batch gives however far out it is, and
+which noise in only a few directions reaches by chance.
 
 At rest the weight is 0.1, since a slow drift can hide under large swings. But ten small batches
 make a noisy average, so for batches of m samples it sinks on to ``m / 10,000``, though not below
@@ -26,7 +27,7 @@ from bwref._arrays.namespaces import Array, Namespace
 _USUAL_WEIGHT = 0.1
 """That of the rule's own averages, and of a layer's first batch."""
 
-_GAIN, _BY_CHANCE = 4, 0.04
+_GAIN = 12
 _SAMPLES_AT_REST, _LEAST_WEIGHT = 10_000, 0.01
 _TINY = 1e-30
 
@@ -84,7 +85,7 @@ def steered(
 
     resting, sunk = old.usual_samples / _SAMPLES_AT_REST, old.weight / (1 + old.weight / 4)
     at_least = _clipped(xp, xp.where(sunk > resting, sunk, resting), _LEAST_WEIGHT, _USUAL_WEIGHT)
-    weight = _clipped(xp, _GAIN * (persistence - _BY_CHANCE), at_least, 1.0)
+    weight = _clipped(xp, _GAIN * persistence * persistence, at_least, 1.0)
     weight = xp.where(started, weight, _USUAL_WEIGHT)
 
     # A short batch misses by far more than a full one, and would drown dozens of later misses.

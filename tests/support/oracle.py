@@ -127,7 +127,7 @@ def steered_average(batches, method, group_size=None, estimate="covariance", **s
                 persistence = np.sum((steady @ average_miss[own]) ** 2) / squares[i]
                 sunk = 1 / (1 / weights[i] + 1 / 4)
                 least = np.clip(max(len(batch) / share / 10_000, sunk), 0.01, 0.1)
-                weights[i] = np.clip(4 * (persistence - 0.04), least, 1) if step else 0.1
+                weights[i] = np.clip(12 * persistence**2, least, 1) if step else 0.1
             target = covariance if estimate == "covariance" else whitening
             mean[own] += share * weights[i] * (batch.mean(0) - mean)[own]
             matrices[i] = matrices[i] + share * weights[i] * (target - matrices[i])

@@ -53,12 +53,13 @@ def tasks(data):
         awkward("CNN, brightness alternates", lambda: problems.shaded(images(), 64, 1)),
         awkward("CNN, brightness alternates by five", lambda: problems.shaded(images(), 64, 5)),
         awkward("CNN, last batch of one class", lambda: problems.ending_in_one_class(images(), 64)),
+        Task("CNN, denoising", problems.denoising, 8, 4, True, 3e-3),
         Task("new: MLP, digits", problems.digits, 4, 4, True),
-        Task("new: MLP, digits, dropout", partial(problems.digits, 0.3), 32, 20, False),
+        Task("new: MLP, digits, dropout", partial(problems.digits, "MLP", 0.3), 32, 20, False),
         Task("new: MLP, Friedman", problems.friedman, 16, 6, True, 3e-3),
         Task("new: MLP, Friedman", problems.friedman, 128, 30, False),
         Task("new: Conv1D, decay", problems.decay, 16, 6, True),
-        Task("new: CNN, denoising", problems.denoising, 8, 4, True, 3e-3),
+        Task("new: CNN, digits", partial(problems.digits, "CNN"), 16, 10, True),
     ]
 
 

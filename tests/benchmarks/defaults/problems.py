@@ -116,14 +116,32 @@ def curved(dropout=0.0):
     return _split(partial(_mlp, (64,), 1, dropout=dropout), x, y, 8192)
 
 
+def denoising():
+    """A CNN that removes noise from patches of scikit-learn's two photographs."""
+    rng, photos = np.random.default_rng(0), np.stack(datasets.load_sample_images().images) / 255
+    patches = photos[:, :416].reshape(2, 26, 16, 40, 16, 3).swapaxes(2, 3).reshape(-1, 16, 16, 3)
+    clean = rng.permutation(patches)
+
+    def network(norm):
+        stack = [keras.Input((16, 16, 3))]
+        for _ in range(2):
+            stack += [layers.Conv2D(32, 3, padding="same", use_bias=False), norm(), layers.ReLU()]
+        return keras.Sequential([*stack, layers.Conv2D(3, 3, padding="same"), layers.Flatten()])
+
+    return _split(network, clean + 0.1 * rng.normal(size=clean.shape), clean, 1600)
+
+
 # These had no part in the design.
 
 
-def digits(dropout=0.0):
+def digits(kind="MLP", dropout=0.0):
     """scikit-learn's handwritten digits, from 0 to 16."""
     x, y = datasets.load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(y))
-    return _split(partial(_mlp, (64,), 10, dropout=dropout), x[order], y[order], 1000)
+    network = (
+        partial(_mlp, (8, 8, 1), 10, dropout=dropout) if kind == "MLP" else partial(_cnn, (8, 8, 1))
+    )
+    return _split(network, x[order].reshape(-1, 8, 8, 1), y[order], 1000)
 
 
 def friedman():
@@ -138,18 +156,3 @@ def decay():
     rate, phase = rng.uniform(0, 0.1, (3000, 1)), rng.uniform(0, 7, (3000, 1))
     x = np.exp(-rate * time) * np.sin(0.8 * time + phase) + 0.1 * rng.normal(size=(3000, 48))
     return _split(partial(_conv1d, 48, 1), x[..., None], rate, 2000)
-
-
-def denoising():
-    """A CNN that removes noise from patches of scikit-learn's two photographs."""
-    rng, photos = np.random.default_rng(0), np.stack(datasets.load_sample_images().images) / 255
-    patches = photos[:, :416].reshape(2, 26, 16, 40, 16, 3).swapaxes(2, 3).reshape(-1, 16, 16, 3)
-    clean = rng.permutation(patches)
-
-    def network(norm):
-        stack = [keras.Input((16, 16, 3))]
-        for _ in range(2):
-            stack += [layers.Conv2D(32, 3, padding="same", use_bias=False), norm(), layers.ReLU()]
-        return keras.Sequential([*stack, layers.Conv2D(3, 3, padding="same"), layers.Flatten()])
-
-    return _split(network, clean + 0.1 * rng.normal(size=clean.shape), clean, 1600)
