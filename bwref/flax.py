@@ -105,7 +105,7 @@ class BatchWhitening(nnx.Module):
     """
 
     promote_dtype: Callable[..., Any] | None = None  # A module pickled by version 0.1 has none.
-    shrinkage: float | str | None = 0  # Nor has one of version 0.2 this.
+    shrinkage: float | str | None = 0  # One pickled by version 0.1 or 0.2 has none.
 
     def __init__(
         self,

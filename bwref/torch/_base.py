@@ -138,7 +138,7 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
     tools which replace or merge them all read ``running_var``, and are refused there.
     """
 
-    shrinkage: float | str | None = 0  # Modules that were pickled before format 3 have none.
+    shrinkage: float | str | None = 0  # A module pickled by version 0.1 or 0.2 has none.
 
     def _add_statistics(self, settings: Settings, device: Any, dtype: torch.dtype) -> None:
         features = self.num_features
