@@ -96,6 +96,7 @@ class BatchWhitening(LayerWithStatistics):
         includes the shrinkage and the ridge, so inference adds neither. If the momentum or the
         shrinkage is ``"auto"``, ``moving_steering`` of shape (7, d) comes last. It remembers the
         recent batches, has no part in a prediction, and starts afresh if a file lacks it.
+        ``moving_variance`` reads the covariance's diagonal, for code that expects a batch norm.
 
         Saved weights record their method, and a layer with another method refuses them. But with
         ``method=None``, it takes on ``"itn"`` from weights of that method or of version 0.1.
@@ -195,6 +196,16 @@ class BatchWhitening(LayerWithStatistics):
     @property
     def _moving_matrix(self) -> Any:
         return getattr(self, f"moving_{self.estimate}")
+
+    @property
+    def moving_variance(self) -> Any:
+        """Each feature's moving variance, without ε. It is a tensor, and cannot be assigned."""
+        if not (self.built and self.estimate == "covariance"):
+            raise AttributeError("Only a built layer with `estimate='covariance'` has variances")
+        covariance = self._read(self.moving_covariance)
+        xp = backend.namespace(covariance)
+        variances = Groups.of(self.moving_mean, covariance).unstack(xp, xp.diagonal(covariance))
+        return xp.where(variances > self.epsilon, variances - self.epsilon, 0.0)
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         groups = self._settings.groups(input_shape)

@@ -5,6 +5,7 @@ memory than its result. It is computed as their product with a matrix. Unlike th
 convolutions, that keeps its precision on a GPU, where whitening would amplify TF32's rounding.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bwref._arrays.checks import check_count, check_number
+from bwref._arrays.checks import MAX_ENTRIES, check_count, check_number, refuse
 from bwref._arrays.inputs import as_array, require_finite
 from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._arrays.slices import slices
@@ -49,6 +50,10 @@ class Patches:
     def shapes(self, channels: int) -> dict[str, tuple[int, ...]]:
         """Those of the weights."""
         outputs = self.size**2 * channels
+        if outputs**2 > MAX_ENTRIES:
+            largest = math.isqrt(math.isqrt(MAX_ENTRIES) // channels)
+            allowed = f"at most {largest} for {channels} channels, so that the kernel fits"
+            raise refuse("kernel_size", self.size, f"{allowed} in {MAX_ENTRIES:,} entries")
         kernel = (self.size, self.size, channels, outputs)
         return {"center": (channels,), "kernel": kernel, "bias": (outputs,)}
 
@@ -76,7 +81,7 @@ class Patches:
         for name, images in _batches(data):
             channels = self.channels(name, images.shape, channels)
             # Or PCA would give fewer outputs for fewer patches than that.
-            options = replace(options, n_components=self.size**2 * channels)
+            options = replace(options, n_components=self.shapes(channels)["bias"][0])
             for window in self._windows(name, images):
                 patches = self._side_by_side(namespace_of(window), window)
                 summary = sources.add(summary, name, patches, options, self._axis)

@@ -126,14 +126,20 @@ def split_into(standard: NormView, norm: NormView) -> Affine | None:
     deviations = np.sqrt(variances + standard.settings.epsilon)
     if scale is None:
         gains = 1 / deviations
+    elif shift is None:  # Then only a gain can carry a constant output that is not 0.
+        gains = np.where((gains == 0) & (affine.shift != 0), 1, gains)
+    # A gain of 0 makes an output constant by itself. The filter before it stays, to train again.
+    silent = gains == 0
+    divisors = np.where(silent, 1, gains)
 
     def multiply(rows: Values) -> Values:
-        return affine.multiply(rows) / gains
+        return np.where(silent, rows, affine.multiply(rows) / divisors)
 
-    is_identity = affine.block == 1 and np.allclose(affine.blocks(1) / gains, 1, 0, 1e-12)
+    ones = np.ones((1, affine.features))
+    is_identity = affine.block == 1 and np.allclose(multiply(ones), 1, 0, 1e-12)
     mean = multiply(affine.center[None])[0]
     if shift is None:
-        mean -= affine.shift / gains
+        mean -= affine.shift / divisors
     standard.store(Moments(np.ones(()), mean, variances[:, None, None]))
     for variable, values in ((scale, gains * deviations), (shift, affine.shift)):
         if variable is not None:
@@ -158,9 +164,11 @@ def _gains_and_variances(affine: Affine, norm: NormView) -> tuple[Values, Values
     transposed = matrices.swapaxes(1, 2)
     before, after = diagonal(covariance), diagonal(transposed @ covariance @ matrices)
     gains = np.copysign(np.sqrt(np.abs(after / before)), diagonal(matrices))
-    gains[gains == 0] = 1  # The output is constant.
-    ridge = norm.settings.epsilon * diagonal(transposed @ matrices)
-    return gains, np.maximum((after - ridge) / gains**2, _LEAST_VARIANCE * before)
+    # The ridge's share of each variance. A constant output keeps its input, and so that one's.
+    epsilon, varies = norm.settings.epsilon, after != 0
+    ridge = epsilon * diagonal(transposed @ matrices)
+    share = np.where(varies, ridge / np.where(varies, after, 1), epsilon / before)
+    return gains, before * np.maximum(1 - share, _LEAST_VARIANCE)
 
 
 def warn_of_growth(with_batch_norms: int, frozen: int) -> None:

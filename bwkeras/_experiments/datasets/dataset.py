@@ -77,6 +77,7 @@ def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
         notes += (f"{_TEST_FRACTION:.0%} of each class is held out for testing",)
     else:
         test = _checked(raw.test, "test")
+        _require_the_same_columns(raw.train.y, raw.test.y)
     if train.x.shape[1:] != test.x.shape[1:]:
         raise UserError(
             f"training samples have shape {train.x.shape[1:]}, but test samples {test.x.shape[1:]}"
@@ -178,6 +179,16 @@ def _labels(y: NDArray[Any], part: str) -> NDArray[Any]:
             "but a class must be a whole number or a string"
         )
     return integers
+
+
+def _require_the_same_columns(train: NDArray[Any], test: NDArray[Any]) -> None:
+    """One-hot labels that were made for each part by itself lack a column for each absent class."""
+    widths = [y.size // len(y) for y in (train, test)]
+    if min(widths) > 1 and widths[0] != widths[1]:
+        raise UserError(
+            f"the one-hot training labels have {widths[0]} columns, but the test labels "
+            f"{widths[1]}, so a column may not mean the same class in both; encode them together"
+        )
 
 
 def _is_one_hot(y: NDArray[Any]) -> bool:

@@ -68,7 +68,7 @@ def _choose_splits(folder: Path) -> tuple[list[Path], list[str]]:
 
     def labelled(role: str) -> list[Path]:
         # A competition's test images often lie in one folder that is no class, such as `unknown`.
-        return [path for path in only(role) if _classes(path) & _classes(train[0])]
+        return [path for path in only(role) if _classes(_inner(path)) & _classes(_inner(train[0]))]
 
     # A folder such as `train_val` holds the validation images too, so they cannot test it.
     test = labelled("test") or (labelled("val") if only("train") else [])
@@ -78,7 +78,14 @@ def _choose_splits(folder: Path) -> tuple[list[Path], list[str]]:
         notes.append(" and ".join(f"{path.name} is for {use}" for path, use in uses))
     if unused := [path for path in subfolders if path not in train + test]:
         notes.append(f"these folders are not used: {_names(unused)}")
-    return train + test, notes
+    return list(map(_inner, train + test)), notes
+
+
+def _inner(split: Path) -> Path:
+    """The folder that holds a split's classes. Unpacking often gives `train/train/CLASS`."""
+    inside = _subfolders(split)
+    is_wrapper = [path.name for path in inside] == [split.name] and _subfolders(inside[0])
+    return _inner(inside[0]) if is_wrapper else split
 
 
 def _named_like_splits(folders: list[Path]) -> dict[Path, set[str]]:

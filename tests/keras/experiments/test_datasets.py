@@ -40,6 +40,13 @@ def test_unknown_sources(tmp_path):
     refused("digits", "--image-size applies only", image_size=8)
 
 
+def test_one_hot_labels_with_other_columns_are_refused(tmp_path):
+    # As `get_dummies` encodes a test set that has only the last two classes.
+    labels = {"y_train": np.eye(3)[Y[:21]], "y_test": np.eye(2)[Y[21:] % 2]}
+    np.savez(tmp_path / "data.npz", **SPLIT | labels)
+    refused(tmp_path / "data.npz", "training labels have 3 columns, but the test labels 2")
+
+
 class TestNamed:
     def test_digits_are_partitioned(self):
         data, digits = load("Digits"), load_digits()

@@ -54,6 +54,13 @@ class TestImages:
         assert data.classes == ["cat", "dog"]
         assert (len(data.train), data.test.y.tolist()) == (10, [1] * 5)
 
+    @pytest.mark.parametrize("test", ["test", "test/test"])
+    def test_a_split_inside_a_folder_of_its_own_name(self, tmp_path, test):
+        write_classes(tmp_path / "train/train")
+        write_classes(tmp_path / test, ["dog"])
+        data = load(str(tmp_path))
+        assert (data.classes, data.test.y.tolist()) == (["cat", "dog"], [1] * 5)
+
     def test_test_folder_wins_over_validation(self, tmp_path):
         for name, classes in {"train": "ab", "val": "a", "test": "b"}.items():
             write_classes(tmp_path / name, classes)

@@ -272,3 +272,13 @@ def test_a_short_last_batch_does_not_wreck_the_average_of_g(rng):
     with pytest.warns(UserWarning, match="A batch of 1 samples"):
         model.fit(x, x, batch_size=128, verbose=0)
     assert 1 < to_numpy(model(x)).var(0).mean() < 1.2
+
+
+def test_moving_variance_reads_as_a_batch_norms(rng):
+    x = oracle.correlated(rng, (40, 6)).astype("float32")
+    (layer := BatchWhitening(momentum=0, group_size=4))(x, training=True)
+    assert_close(to_numpy(layer.moving_variance), x.var(0), 1e-5)
+    with pytest.raises(AttributeError):
+        layer.moving_variance = np.ones(6)
+    (of_whitening := BatchWhitening(estimate="whitening")).build(x.shape)
+    assert not hasattr(of_whitening, "moving_variance")

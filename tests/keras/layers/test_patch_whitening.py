@@ -157,3 +157,11 @@ def test_refusals(x):
         with pytest.raises(ValueError, match=message):
             use()
     assert_close(to_numpy(layer(x)), whiten_patches(x, x, 2), 1e-5)
+
+
+def test_a_kernel_that_cannot_fit_is_refused_before_anything_is_allocated():
+    words = "`kernel_size` must be at most 73 for 3 channels"
+    with pytest.raises(ValueError, match=words):
+        PatchWhitening(224, channels=3)
+    with pytest.raises(ValueError, match=words):
+        PatchWhitening(224).adapt(np.zeros((2, 224, 224, 3)))

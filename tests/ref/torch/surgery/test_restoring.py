@@ -92,6 +92,19 @@ def test_dead_channels_and_zero_scales(x):
     assert_ships(convert(old, data=x), old, x)
 
 
+@pytest.mark.parametrize("method", ["itn-cor", "bn"])
+@pytest.mark.parametrize("silent", [slice(1), slice(None)])
+def test_a_scale_of_zero_leaves_the_filters_before_it(x, method, silent):
+    old = trained(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), x)
+    with torch.no_grad():
+        old[1].weight[silent] = 0
+    new = restore(convert(old, data=x, method=method))
+    assert_close(new[0].weight.detach(), old[0].weight.detach(), 1e-4)
+    assert not new[1].weight[silent].any()
+    assert_close(new[1].running_var, old[0](x).detach().var((0, 2, 3), correction=0), 1e-3)
+    assert_predicts(new, old, x)
+
+
 def test_a_module_built_by_hand_gives_a_batch_norm_with_its_arguments(x):
     model = network(x, partial(BatchWhitening, method="zca"), partial(BatchWhitening, eps=0.2))
     assert_ships(model, network(x, flat=partial(nn.BatchNorm1d, eps=0.2)), x)
