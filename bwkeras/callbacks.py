@@ -53,11 +53,9 @@ class Recalibrate(keras.callbacks.Callback):
         self._stale = False
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        if not self._batches:
-            self._batches = model_data.sample(self.model, self._data, self._examples)
         if self.model.built:  # A trial, so that a fault in the model or the data costs no epoch
             norms = norms_of(self.model, switchable=True)
-            pooling.collect(KerasAdapter(self.model), norms, self._batches)
+            pooling.collect(KerasAdapter(self.model), norms, self._sample())
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._stale = True
@@ -74,10 +72,16 @@ class Recalibrate(keras.callbacks.Callback):
         # Once more, since `EarlyStopping` or an optimizer's average may have replaced the weights.
         self._recalibrate()
 
+    def _sample(self) -> list[Any]:
+        """Only a built model can tell a tuple of its inputs from inputs and labels."""
+        if not self._batches:
+            self._batches = model_data.sample(self.model, self._data, self._examples)
+        return self._batches
+
     def _recalibrate(self) -> None:
         self._stale = False
         try:
-            recalibrate_in_training(self.model, self._batches)
+            recalibrate_in_training(self.model, self._sample())
         except pooling.NotFiniteError as error:
             # A run that diverges must go on to `TerminateOnNaN`, or to its best weights.
             warnings.warn(f"The statistics were not recalibrated. {error}", stacklevel=2)

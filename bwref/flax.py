@@ -55,7 +55,7 @@ class BatchWhitening(nnx.Module):
     ``-cor`` or a registered method, the state has a key such as ``covariance_itn_cor``, and a
     ``method_stamp``, so that a module with another method refuses it.
 
-    If the momentum or the shrinkage is ``"auto"``, a variable ``steering`` remembers the recent
+    With any shrinkage or ``momentum="auto"``, a variable ``steering`` remembers the recent
     batches. ``nnx.update`` takes a state without it. For ``nnx.merge`` or Orbax to take one, build
     the module with ``momentum=0.9, shrinkage=0``.
 

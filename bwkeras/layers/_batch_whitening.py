@@ -93,8 +93,8 @@ class BatchWhitening(LayerWithStatistics):
         shape (d,), (n, g, g) or (d, d), by the recovery. ``moving_covariance`` or
         ``moving_whitening`` has shape (n, g, g), and starts as identities. A smaller last group is
         padded, which has no effect, and ``method="bn"`` has groups of one. The moving covariance
-        includes the shrinkage and the ridge, so inference adds neither. If the momentum or the
-        shrinkage is ``"auto"``, ``moving_steering`` of shape (7, d) comes last. It remembers the
+        includes the shrinkage and the ridge, so inference adds neither. With any shrinkage or
+        ``momentum="auto"``, ``moving_steering`` of shape (7, d) comes last. It remembers the
         recent batches, has no part in a prediction, and starts afresh if a file lacks it.
         ``moving_variance`` reads the covariance's diagonal, for code that expects a batch norm.
 

@@ -13,7 +13,7 @@ _STEERING = "steering"
 
 
 class LayerWithStatistics(LayerWithMethod):
-    """Has a moving mean and moving matrices, and ``moving_steering`` if a setting is "auto".
+    """Has a moving mean and moving matrices, and ``moving_steering`` if it needs that.
 
     The steering has no part in any prediction. So a file holds it by name and outside the numbered
     weights, and loads whether or not both the file and the layer have it.

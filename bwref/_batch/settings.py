@@ -66,7 +66,8 @@ class Settings:
     @property
     def needs_steering(self) -> bool:
         """Whether a layer must remember its recent batches, in a variable beside its statistics."""
-        return "auto" in (self.momentum, self.shrinkage)
+        # Any shrinkage, since `convert` may turn "auto" into a number once the layer is built.
+        return self.momentum == "auto" or self.shrinkage != 0
 
     def groups(self, shape: Sequence[Any]) -> Groups:
         """The groups for an input of ``shape``."""

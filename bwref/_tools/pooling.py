@@ -102,6 +102,13 @@ def recalibrate(
         warnings.warn(sentence, stacklevel=3)
 
     views = {path: adapter.view(chosen[path]) for path in pooled}
+    if copied := [path for path, view in views.items() if view.has_only_copied_weights()]:
+        warnings.warn(
+            f"{listing(copied)} have trained weights but have never seen a batch, so their "
+            "shrinkage is not known, and they get none. First copy the trained model's statistics "
+            "too, or call this one in training mode on one batch of the usual size.",
+            stacklevel=3,
+        )
     before = [(view, x, view.read(x)) for view in views.values() for x in view.stored_variables()]
     try:
         for path, view in views.items():

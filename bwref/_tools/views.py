@@ -106,7 +106,14 @@ class NormView(ABC):
         """How many samples the layer's training batches have, or 0 if it does not know."""
         if self.variables.steering is None:
             return 0.0
-        return float(Steering(*self.read(self.variables.steering)).usual_samples.max())
+        samples = Steering(*self.read(self.variables.steering)).usual_samples.max()
+        return min(float(samples), 2.0**32)  # It may have overflowed in half precision.
+
+    def has_only_copied_weights(self) -> bool:
+        """Whether it has trained weights, but never saw the batches that its shrinkage goes by."""
+        if self.settings.shrinkage != "auto" or self.usual_samples() or self.mean().any():
+            return False
+        return bool(self.recovery()[1].any())
 
     def last_weights(self) -> Values:
         """The weight that each group's average gave its last batch; shape (groups, 1, 1)."""

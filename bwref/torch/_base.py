@@ -10,7 +10,7 @@ from bwref._arrays import torch_private
 from bwref._arrays.checks import check_number
 from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon
 from bwref._batch.settings import Settings
-from bwref._batch.steering import steering_shape
+from bwref._batch.steering import Steering, steering_shape
 from bwref._matrices.methods import canonical_name
 from bwref.torch import _record
 from bwref.torch._calls import wide
@@ -163,19 +163,24 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
         return mean, matrix, getattr(self, _record.STEERING, None), self.num_batches_tracked
 
     def reset_running_stats(self) -> None:
-        """Start again from a zero mean and no correlations."""
-        mean, matrix, steering, seen = self._statistics()
+        """Start again from a zero mean and no correlations. The usual batch size is kept."""
+        self._reset_averages()
+        if (steering := self._statistics()[2]) is not None:
+            steering[: Steering._fields.index("last_samples")] = 0
+
+    def reset_parameters(self) -> None:
+        """Reset the running statistics, and make the recovery the identity."""
+        self._reset_averages()
+        if (steering := self._statistics()[2]) is not None:
+            nn.init.zeros_(steering)
+        super().reset_parameters()
+
+    def _reset_averages(self) -> None:
+        mean, matrix, _, seen = self._statistics()
         if mean is not None:
             nn.init.zeros_(mean)
             fill_with_identity(matrix, getattr(self, "initial_variance", 1))
             nn.init.zeros_(seen)
-        if steering is not None:
-            nn.init.zeros_(steering)
-
-    def reset_parameters(self) -> None:
-        """Reset the running statistics, and make the recovery the identity."""
-        self.reset_running_stats()
-        super().reset_parameters()
 
     def __getattr__(self, name: str) -> Any:
         if name == "running_var":
@@ -222,5 +227,7 @@ class RunningNorm(WhiteningModule, torch_private.BatchNorm):
         steering, key = self._statistics()[2], prefix + _record.STEERING
         if steering is None:
             state.pop(key, None)
+        elif key in state and torch_private.is_narrow(state[key]):
+            state[key] = state[key].nan_to_num()  # A number of samples can overflow float16.
         elif key not in state and (mean := state.get(f"{prefix}running_mean")) is not None:
             state[key] = torch.zeros(steering.shape, dtype=steering.dtype, device=mean.device)

@@ -67,7 +67,7 @@ class BatchWhitening(RunningNorm):
     Buffers:
         ``running_mean`` has shape (d,), and the running matrices (groups, g, g), as in
         `bwref.RunningState`. ``num_batches_tracked`` does not count an empty or non-finite batch,
-        which changes no statistic. If the momentum or the shrinkage is ``"auto"``,
+        which changes no statistic. With any shrinkage or ``momentum="auto"``,
         ``running_steering`` remembers the recent batches. It starts afresh if a checkpoint lacks
         it. The name of a last buffer, such as ``method_itn_cor``, records the method. A checkpoint
         of another method or estimate is refused, even with ``strict=False``. A coloring's

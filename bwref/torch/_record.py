@@ -17,7 +17,7 @@ from bwref._batch.defaults import method_after_loading
 _START = "method_"
 
 STEERING = "running_steering"
-"""The buffer that format 3 adds, if the momentum or the shrinkage is "auto"."""
+"""The buffer that format 3 adds, if there is any shrinkage or the momentum is "auto"."""
 
 
 def name(method: str) -> str:

@@ -94,3 +94,17 @@ def test_a_fault_is_named_before_any_training():
         assert int(each.optimizer.iterations) == 0
     with pytest.raises(ValueError, match="`examples` must be an integer, 1 or more"):
         Recalibrate(X, examples=0)
+
+
+def test_a_model_of_two_inputs_that_fit_builds():
+    class Sum(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norm = BatchWhitening()
+
+        def call(self, inputs):
+            return self.norm(inputs[0] + inputs[1])
+
+    (model := Sum()).compile("sgd", "mse")
+    model.fit((X, 2 * X), X, callbacks=[Recalibrate((X, 2 * X))], **FIT)
+    assert_close(model.norm.moving_mean.numpy(), 3 * X.mean(0), 1e-5)

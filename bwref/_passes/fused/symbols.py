@@ -180,7 +180,8 @@ class Recorder:
         return self.record("sum_down", "G11", column)
 
     def all(self, x: Symbol, **axes: Any) -> Symbol:
-        return self.sum(1 - x, **axes) < 0.5
+        holds: Symbol = self.sum(1 - x, **axes) < 0.5
+        return holds
 
     def matrix_transpose(self, x: Symbol) -> Symbol:
         return self.record("transpose", x.axes[:-2] + x.axes[:-3:-1], x)

@@ -103,7 +103,9 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         parts = [f"<p><b>{escape(t)}</b></p>\n{tables.html(rows)}" for t, rows in self._tables()]
-        return "".join([*parts, *(f"<p>{escape(p)}</p>\n" for p in (*self.notes, self.advice))])
+        advice, *call = self.advice.split("\n", 1)
+        parts += [f"<p>{escape(each)}</p>\n" for each in (*self.notes, advice)]
+        return "".join([*parts, *(f"<pre>{escape(each)}</pre>\n" for each in call)])
 
     def plot(self) -> "Figure":
         """The final score by rate, and the curves by steps and seconds, as a matplotlib figure."""

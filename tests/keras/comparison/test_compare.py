@@ -382,6 +382,7 @@ def test_labels_that_the_loss_skips_may_be_nan():
     data = spoiled(1, np.nan)
     result = compare(network(loss=where_known), data, candidates=None, rate_factors=[3])
     assert (list(result.best), result.winner) == (["bn", "itn-cor-64"], "itn-cor-64")
+    assert str(result).endswith("Build it with:\n    bwkeras.convert(model)")
 
 
 class Drained:

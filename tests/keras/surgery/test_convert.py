@@ -221,3 +221,10 @@ def plain():
 def test_what_cannot_be_converted_is_named(make, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         convert(make(), **arguments)
+
+
+def test_a_layer_whose_shrinkage_was_fixed_is_rebuilt_from_its_config(rng):
+    model = scramble(stack(BatchNormalization()), rng)
+    new = convert(model, data=(x := data_for(model, rng)), momentum=0.9, verbose=False)
+    (clone := keras.models.clone_model(new)).set_weights(new.get_weights())
+    np.testing.assert_allclose(predict(clone, x), predict(model, x), atol=1e-4)

@@ -72,3 +72,23 @@ def test_a_default_module_freezes_to_a_default_batch_norm(x):
     model = nn.Sequential(nn.Linear(32, 8), BatchWhitening(8))
     model(x)
     assert freeze(model.eval(), to="batch_norm")[1].momentum == nn.BatchNorm1d(8).momentum
+
+
+def test_a_reset_of_the_statistics_keeps_the_usual_batch(x):
+    (module := BatchWhitening(32))(x[:24])
+    module.reset_running_stats()
+    recalibrate(module, x)
+    assert_shrunk(module, x, 24)
+
+
+def test_a_copy_of_only_the_weights_is_told_what_it_lacks(x):
+    nn.init.normal_((copy := BatchWhitening(32)).bias)
+    with pytest.warns(UserWarning, match="never seen a batch.*copy the trained model's statistics"):
+        recalibrate(copy, x)
+
+
+def test_a_state_in_float16_whose_count_has_overflowed(x):
+    (module := BatchWhitening(32))(x.repeat(40, 1))
+    module.load_state_dict({key: value.half() for key, value in module.state_dict().items()})
+    recalibrate(module, x)
+    assert_shrunk(module, x, 65_504)
