@@ -12,7 +12,7 @@ from bwref.internal import Array, Namespace, Patches, check_choice, check_count
 
 @keras.saving.register_keras_serializable(package="bwkeras")
 class PatchWhitening(FittedLayer):
-    """A fixed first convolution, whose outputs are white over the patches of the adapted images.
+    """A fixed first convolution, which decorrelates the patches of the adapted images.
 
     It adds no padding, and gives ``kernel_size² · channels`` channels. Like `Whitening`, it does
     not train: call `adapt` or load weights before you call it on data. It computes in float32 under
@@ -21,17 +21,18 @@ class PatchWhitening(FittedLayer):
     Args:
         kernel_size: The height and width of a patch.
         strides: The step from one patch to the next, as one integer.
-        method: As for `bwref.fit_whitening`. ``"pca"`` gives one output for each principal
-            component of the patches. ``"zca-cor"`` suits channels in different units.
-        shrinkage: The ridge, as a share of the mean variance. Directions with less variance than
-            that are damped, so that noise is not amplified.
+        method: As for `bwref.fit_whitening`. The default ignores the channels' units.
+            ``"pca-cor"`` gives one output for each principal component of the patches.
+        shrinkage: The ridge, as a share of the mean variance. No gain exceeds standardizing's
+            by more than ``1 / √shrinkage``, so noise, or a direction that the images lack, is
+            hardly amplified. Near 0 the outputs are fully white, and far more fragile.
         data_format: ``"channels_last"`` or ``"channels_first"``. The default is Keras's.
         channels: The number of channels in an image. By default it is taken from the data.
         **kwargs: The arguments of every layer, such as ``name`` and ``dtype``.
 
     Example:
         >>> images = np.random.default_rng(0).random((100, 8, 8, 3)).cumsum(axis=1)
-        >>> layer = PatchWhitening(2)
+        >>> layer = PatchWhitening(2, shrinkage=1e-4)
         >>> layer.adapt(images)
         >>> y = keras.ops.convert_to_numpy(layer(images))
         >>> y.shape, np.allclose(np.cov(y.reshape(-1, 12).T), np.eye(12), atol=0.05)
@@ -43,8 +44,8 @@ class PatchWhitening(FittedLayer):
         kernel_size: int,
         strides: int = 1,
         *,
-        method: str = "zca",
-        shrinkage: float = 5e-4,
+        method: str = "zca-cor",
+        shrinkage: float = 0.1,
         data_format: str | None = None,
         channels: int | None = None,
         **kwargs: Any,

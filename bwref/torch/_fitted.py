@@ -88,7 +88,7 @@ class Whitening(_FittedModule):
 
 
 class PatchWhitening(_FittedModule):
-    """A fixed first convolution, whose outputs are white over the patches of the adapted images.
+    """A fixed first convolution, which decorrelates the patches of the adapted images.
 
     It takes (images, channels, height, width), adds no padding, and gives
     ``out_channels = kernel_size² · in_channels`` channels. It does not train: call `adapt` or load
@@ -99,17 +99,18 @@ class PatchWhitening(_FittedModule):
         in_channels: The number of channels in an image.
         kernel_size: The height and width of a patch.
         stride: The step from one patch to the next.
-        method: As for `bwref.fit_whitening`. ``"pca"`` gives one output for each principal
-            component of the patches. ``"zca-cor"`` suits channels in different units.
-        shrinkage: The ridge, as a share of the mean variance. Directions with less variance than
-            that are damped, so that noise is not amplified.
+        method: As for `bwref.fit_whitening`. The default ignores the channels' units.
+            ``"pca-cor"`` gives one output for each principal component of the patches.
+        shrinkage: The ridge, as a share of the mean variance. No gain exceeds standardizing's
+            by more than ``1 / √shrinkage``, so noise, or a direction that the images lack, is
+            hardly amplified. Near 0 the outputs are fully white, and far more fragile.
         device: That of the buffers.
         dtype: That of the buffers, which is at least float32.
 
     Example:
         >>> import torch
         >>> images = torch.rand(100, 3, 8, 8).cumsum(-1)
-        >>> y = PatchWhitening(3, 2).adapt(images)(images)
+        >>> y = PatchWhitening(3, 2, shrinkage=1e-4).adapt(images)(images)
         >>> tuple(y.shape)
         (100, 12, 7, 7)
         >>> torch.allclose(y.transpose(0, 1).flatten(1).cov(), torch.eye(12), atol=0.05)
@@ -122,8 +123,8 @@ class PatchWhitening(_FittedModule):
         kernel_size: int,
         stride: int = 1,
         *,
-        method: str = "zca",
-        shrinkage: float = 5e-4,
+        method: str = "zca-cor",
+        shrinkage: float = 0.1,
         device: Any = None,
         dtype: Any = None,
     ) -> None:

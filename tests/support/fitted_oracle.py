@@ -47,7 +47,7 @@ def patches(images, size, stride=1):
     return np.moveaxis(found, 2, 0).reshape(len(images), len(tops), len(lefts), -1)
 
 
-def whiten_patches(images, new, size, stride=1, method="zca", shrinkage=5e-4):
+def whiten_patches(images, new, size, stride=1, method="zca-cor", shrinkage=0.1):
     fitted = patches(images, size, stride)
     rows = fitted.reshape(-1, fitted.shape[-1])
     return whiten(rows, patches(new, size, stride), method, shrinkage=shrinkage)

@@ -77,7 +77,21 @@ def shift(store, _):
     table("Changed test images", ["change", "norm", "test, %", "after recalibrate"], rows)
 
 
-PARTS = {part.__name__: part for part in (race, search, overfit, shift)}
+def stem(store, _):
+    rows = [
+        [
+            name,
+            *(
+                shown([store.under_noise(x, noise) for x in plan.seeded(run)])
+                for noise in (0, 5, 10)
+            ),
+        ]
+        for name, run in plan.stems().items()
+    ]
+    table("Noise on the test images", ["first layer", "clean, %", "5/255", "10/255"], rows)
+
+
+PARTS = {part.__name__: part for part in (race, search, overfit, shift, stem)}
 
 
 def main():

@@ -60,6 +60,17 @@ def variants(score):
     return {name: best._replace(recipe=recipe) for name, recipe in VARIANTS.items()}
 
 
+def stems():
+    """The shortest narrow run with each first layer, at the rate that its tuning starts from."""
+    plain, whitened = (CONTENDERS[name] for name in ("batch norm", "batch norm, PatchWhitening"))
+    default = whitened._replace(recipe=whitened.recipe._replace(default_patches=True))
+    named = {"plain": plain, "default PatchWhitening": default, "fully white": whitened}
+    return {
+        name: Run("narrow", x.recipe, EPOCHS["narrow"][0], x.rate, x.decay)
+        for name, x in named.items()
+    }
+
+
 def overfitting(name, score):
     """Few images, many epochs and no augmentation, so that every training image is learned."""
     shortest = next(tuned(name, "narrow", score))

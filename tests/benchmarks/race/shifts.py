@@ -12,8 +12,10 @@ def blurred(images):
     return nn.functional.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
 
 
-def noisy(images):
-    return images + 20 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+def noisy(images, deviation=20):
+    return images + deviation * torch.randn(
+        images.shape, generator=torch.Generator().manual_seed(0)
+    )
 
 
 SHIFTS = {"blur": blurred, "noise": noisy}

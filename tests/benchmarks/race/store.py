@@ -42,6 +42,12 @@ class Store:
             lambda: shifts.before_and_after(self._model(run), self.parts, shifts.SHIFTS[name]),
         )
 
+    def under_noise(self, run, deviation):
+        """The test accuracy with noise of this deviation, in grey levels."""
+        self.validation(run)
+        test = self.parts.test._replace(images=shifts.noisy(self.parts.test.images, deviation))
+        return accuracy(self._model(run), test, training.scaled)
+
     def _path(self, run, suffix):
         key = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:12]
         return self.folder / f"{run.network}-{key}.{suffix}"

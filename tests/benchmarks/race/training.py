@@ -21,6 +21,7 @@ class Recipe(NamedTuple):
     iterations: int = 5
     method: str = "itn-cor"
     patches: bool = False
+    default_patches: bool = False  # in place of fully white ones
     optimizer: str = "sgd"
     momentum: float | str = 0.1
     shrinkage: float | None = 0
@@ -51,7 +52,8 @@ def network(name, recipe, images):
     for index, (inputs, width, stride) in enumerate(NETWORKS[f"{name} CNN"].blocks):
         if recipe.patches and index == 0:
             # The same first convolution, in two factors of which only the second learns.
-            patches = PatchWhitening(inputs, 3, stride).adapt(scaled(images[:1000]))
+            settings = {} if recipe.default_patches else {"method": "zca", "shrinkage": 5e-4}
+            patches = PatchWhitening(inputs, 3, stride, **settings).adapt(scaled(images[:1000]))
             stack += [
                 nn.ZeroPad2d(1),
                 patches,

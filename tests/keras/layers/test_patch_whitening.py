@@ -67,7 +67,7 @@ def test_sources_and_a_tf_data_pipeline(x):
 def test_hard_inputs(check):
     def whiten(rows):  # Each is one patch.
         x = np.float32(rows).reshape(len(rows), 2, 2, -1)
-        layer = model_of(adapted(x, 2, shrinkage=1e-12), shape=x.shape[1:])
+        layer = model_of(adapted(x, 2, method="zca", shrinkage=1e-12), shape=x.shape[1:])
         step = run(layer, x, np.ones((len(x), 1, 1, rows.shape[1])), MODES[0])
         return step.y.reshape(rows.shape), step.dx
 

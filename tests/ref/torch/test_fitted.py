@@ -101,6 +101,21 @@ def test_fewer_patches_than_values(images, method):
     assert_close(y @ y.T / 4, np.eye(4) - 1 / 4, 1e-5)
 
 
+def test_the_default_ignores_the_channels_units(images):
+    plain, scaled = (first(images * np.float32(units)) for units in (1, [1, 1, 3000]))
+    expected = PatchWhitening(3, 3).adapt(plain)(plain)
+    assert_close(PatchWhitening(3, 3).adapt(scaled)(scaled), expected, 1e-4)
+
+
+@pytest.mark.parametrize("change", ["noise", "tint"])
+def test_the_default_hardly_amplifies_what_the_images_lack(rng, change):
+    grey = first(np.repeat(rng.normal(size=(50, 8, 8, 1)).cumsum(1).cumsum(2), 3, -1)).float()
+    module, tint = PatchWhitening(3, 3).adapt(grey), torch.tensor([1.0, 0, -1])[:, None, None]
+    step = torch.randn(grey.shape) if change == "noise" else tint.expand_as(grey)
+    gain = (module(grey + step) - module(grey)).square().mean() / step.square().mean()
+    assert gain.sqrt() < 4 / grey.std()
+
+
 SOURCES = {
     "array": lambda x: x.numpy(),
     "with a gradient": lambda x: x.clone().requires_grad_(),
@@ -146,7 +161,7 @@ def test_hard_inputs(kind, check):
             y = Whitening(bwref.fit_whitening(x.detach(), epsilon=hard_inputs.EPSILON))(x)
         else:  # Each row is one patch.
             x = rows.reshape(len(x), 2, 2, -1).permute(0, 3, 1, 2)
-            y = PatchWhitening(x.shape[1], 2, shrinkage=1e-12).adapt(x)(x).flatten(1)
+            y = PatchWhitening(x.shape[1], 2, method="zca", shrinkage=1e-12).adapt(x)(x).flatten(1)
         y.backward(torch.ones_like(y))
         return y.detach().numpy(), rows.grad.numpy()
 
