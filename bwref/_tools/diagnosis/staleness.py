@@ -49,7 +49,7 @@ def measure(
     def total_variance(matrices: NDArray[Any]) -> float:
         return max(float(np.sum(matrices @ correlations * matrices)), 0.0)
 
-    # An output that hardly varies is measured against the variance that ε stands for.
+    # The floor keeps the shares finite for an output that does not vary.
     scale = max(total_variance(right), 1e-3 * groups.features)
 
     def distance(others: NDArray[Any]) -> float:
