@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from bwref._arrays.torch_private import BatchNorm
 from bwref._tools import comparison, pooling
+from bwref.torch._base import WhiteningModule
 from bwref.torch._surgery import norms, tree
 from bwref.torch._surgery.adapter import TorchAdapter, at_inference, seeded
 from bwref.torch._surgery.data import Arguments
@@ -61,7 +62,7 @@ class Scorer:
             pooled.store(adapter.view(chosen[path]))
 
     def _score(self, module: nn.Module) -> Score:
-        own = set(tree.find(module, BatchNorm).values())
+        own = {x for x in module.modules() if isinstance(x, BatchNorm | WhiteningModule)}
         examples: Counter[nn.Module] = Counter()
 
         def count(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -71,13 +72,13 @@ class Scorer:
         # A global hook, since one on the module would get into whatever `evaluate` saves of it.
         with register_module_forward_pre_hook(count):
             scores = _as_array(self._evaluate(module))
+        if not (seen := min(examples.values(), default=0)):
+            raise ValueError("`evaluate` must run the module that it is given, and did not")
         if not np.isfinite(scores).all():
             return Score(math.nan)
         mean = float(scores.mean())
         if len(scores) > 1:
             return Score(mean, jackknife=comparison.jackknife_of_mean(scores))
-        if not (seen := min(examples.values(), default=0)):
-            raise ValueError("`evaluate` must run the module that it is given, and did not")
         return Score(mean, standard_error=comparison.guessed_error(mean, seen))
 
 

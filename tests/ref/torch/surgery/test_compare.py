@@ -279,6 +279,7 @@ def test_a_candidate_that_whitens_nothing_is_refused():
         ({"train": lambda *_: 1 / 0}, ZeroDivisionError, "division"),
         ({"train": lambda x, _: descend(x, 1), "rate_factors": [1, 3]}, ValueError, "ignores"),
         ({"evaluate": lambda _: 0.5}, ValueError, "must run the module"),
+        ({"evaluate": lambda _: errors(network())}, ValueError, "must run the module"),
         ({"evaluate": lambda _: (0.1, 0.9)}, TypeError, "must return a number"),
         ({"evaluate": lambda x: errors(x) * math.nan}, ValueError, "before any training"),
         ({"data": X / 0}, ValueError, "`data` must give finite"),
