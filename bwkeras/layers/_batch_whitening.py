@@ -308,9 +308,6 @@ class BatchWhitening(LayerWithStatistics):
             copies = replicas.count if replicas and settings.synchronized else 1
             backend.warn_when_few(x, settings.axis, most // copies, message)
 
-    def _read(self, value: Any) -> Any:
-        return None if value is None else backend.tensor(value, statistics_dtype(self))
-
     def _read_batch(self, inputs: Any) -> Any:
         """A batch in the half precision that the output will have stays in it."""
         dtype = self.compute_dtype

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from bwkeras._backends import backend
+from bwkeras._backends import backend, statistics_dtype
 from bwref.internal import DEFAULT_METHOD, canonical_name, method_after_loading
 
 
@@ -20,6 +20,9 @@ class LayerWithMethod(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
         self._has_default_method = method is None
         self.method = DEFAULT_METHOD if method is None else canonical_name(method)
+
+    def _read(self, value: Any) -> Any:
+        return None if value is None else backend.tensor(value, statistics_dtype(self))
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from bwkeras._backends import backend, statistics_dtype
+from bwkeras._backends import backend
 from bwkeras.layers import _exporting, _masks, _recovery
 from bwkeras.layers._method import LayerWithMethod
 from bwref.internal import (
@@ -67,9 +67,6 @@ class PerExampleWhitening(LayerWithMethod):
 
     def _warning(self, shape: Sequence[int | None]) -> str | None:
         raise NotImplementedError
-
-    def _read(self, value: Any) -> Any:
-        return None if value is None else backend.tensor(value, statistics_dtype(self))
 
     def _arguments(self, inputs: Any, mask: Any) -> tuple[Namespace, Any, Any, Any, Any]:
         """The namespace, x, the scale, the shift and the mask, as the core takes them."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bwkeras._backends import backend, statistics_dtype
+from bwkeras._backends import statistics_dtype
 from bwkeras.layers._method import LayerWithMethod
 from bwref.internal import Settings, State, state_from, steering_shape
 
@@ -46,7 +46,7 @@ class LayerWithStatistics(LayerWithMethod):
         return [variable for variable in variables if variable is not None]
 
     def _state(self) -> State:
-        return state_from(*(backend.tensor(x, statistics_dtype(self)) for x in self._statistics))
+        return state_from(*map(self._read, self._statistics))
 
     def _assign(self, state: State) -> None:
         for variable, value in zip(self._statistics, state, strict=True):

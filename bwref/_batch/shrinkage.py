@@ -16,10 +16,8 @@ _FEW_SAMPLES = 8
 
 def kept_share(xp: Namespace, samples: Array, size: Array | int) -> Array:
     """What ``"auto"`` keeps of each correlation: ``m / (m + 4 g)``, and less if m is below 8."""
-    squared, at_least_few = (
-        samples * samples,
-        xp.where(samples > _FEW_SAMPLES, samples, _FEW_SAMPLES),
-    )
+    squared = samples * samples
+    at_least_few = xp.where(samples > _FEW_SAMPLES, samples, _FEW_SAMPLES)
     return squared / (squared + _SAMPLES_PER_FEATURE * size * at_least_few)
 
 

@@ -51,20 +51,17 @@ def after_dropout(operations: Sequence[Operation]) -> set[Any]:
     Behind a dense layer, whitening the noise can multiply a regression's error by four. Behind a
     convolution it does far less harm.
     """
-    straight: set[Operation] = set()
-    noisy: set[Operation] = set()  # which includes those
+    passed: dict[Operation, int] = {}  # for each noisy output, the dense layers since its dropout
     reached = set()
     for operation in operations:
-        gets_noise, comes_straight = (
-            not x.isdisjoint(operation.sources) for x in (noisy, straight)
-        )
-        if gets_noise:
+        if counts := [passed[source] for source in operation.sources if source in passed]:
             reached.add(operation.layer)
-        if operation.is_dropout or (comes_straight and not operation.has_weights):
-            straight.add(operation)
-        passes_on = comes_straight and operation.is_dense if operation.has_weights else gets_noise
-        if operation.is_dropout or passes_on:
-            noisy.add(operation)
+            if not operation.has_weights:
+                passed[operation] = min(counts)
+            elif operation.is_dense and min(counts) == 0:
+                passed[operation] = 1
+        if operation.is_dropout:
+            passed[operation] = 0
     return reached
 
 

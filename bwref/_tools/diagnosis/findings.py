@@ -52,12 +52,12 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
     _, mean, (covariance,) = observer.moments
     variance = np.diag(covariance) + settings.epsilon
     whitening, moving_variance = norm.whitening()[: groups.count], norm.variance()
+    right = staleness.right_whitening(norm, groups, observer.moments)
 
     before = _spectrum_of(covariance, observer.rounding, mean)
     whitened = _transformed(groups, whitening, covariance)
     if moving_variance is None:
         # Only G was averaged, so compare the output's variance with what the right G would give.
-        right = staleness.right_whitening(norm, groups, observer.moments)
         shift = _shift(np.diag(whitened), np.diag(_transformed(groups, right, covariance)))
     else:
         shift = _shift(variance, moving_variance[:width])
@@ -65,7 +65,7 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
     dropout_shift = _shift(variance, np.einsum("gii->gi", noisy).ravel() + settings.epsilon)
     feels_dropout = dropout_shift > _DROPOUT_LIMIT
     cause = "dropout" if feels_dropout else "statistics"
-    stale = staleness.measure(norm, groups, observer.moments, np.stack(observer.means), batches)
+    stale = staleness.measure(observer, groups, (whitening, right), batches)
 
     candidates = tuple(
         _candidate(*key, np.stack(outputs), snd_correction)

@@ -1,5 +1,6 @@
 """How far a norm's moving statistics move its output from where the real ones would put it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.running import estimated_whitening, state_of
 from bwref._matrices.moments import Moments
+from bwref._tools.diagnosis.observer import Observer
 from bwref._tools.views import NormView
 
 LIMIT = 0.1
@@ -33,18 +35,19 @@ def right_whitening(norm: NormView, groups: Groups, real: Moments) -> NDArray[An
 
 
 def measure(
-    norm: NormView, groups: Groups, real: Moments, means: NDArray[Any], batches: float
+    observer: Observer, groups: Groups, whitenings: Sequence[NDArray[Any]], batches: float
 ) -> Staleness:
-    """``means`` are the batches' own. Their different examples would fill so many ``batches``."""
+    """Compare the moving G with the right one, which are the two ``whitenings``.
+
+    The different examples that the ``observer`` has seen would fill so many ``batches``.
+    """
+    norm, real = observer.norm, observer.moments
     xp = namespace_of(real.mean)
     blocks = np.asarray(groups.from_block_diagonal(xp, real.covariance, groups.whole))
     # In units of the deviations, so that no feature's unit matters.
     deviations = np.sqrt(np.einsum("gii->gi", blocks) + norm.settings.epsilon + 1e-30)[:, None]
     correlations = blocks / deviations / deviations.swapaxes(1, 2)
-    moving, right = (
-        _without_rotation(whitening * deviations)
-        for whitening in (norm.whitening()[: groups.count], right_whitening(norm, groups, real))
-    )
+    moving, right = (_without_rotation(each * deviations) for each in whitenings)
 
     def total_variance(matrices: NDArray[Any]) -> float:
         return max(float(np.sum(matrices @ correlations * matrices)), 0.0)
@@ -59,7 +62,7 @@ def measure(
     of_mean = distance(norm.mean()[None, : groups.features])
     of_matrix = (total_variance(moving - right) / scale) ** 0.5
     # The real mean's standard error. That of G grows with the group, as √g / 2 times this.
-    luck = distance(means) / batches**0.5
+    luck = distance(np.stack(observer.means)) / batches**0.5
     flagged = of_mean > LIMIT + 2 * luck or of_matrix > LIMIT + max(2, groups.size**0.5) * luck
     return Staleness(of_mean, of_matrix, flagged)
 
