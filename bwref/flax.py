@@ -73,7 +73,7 @@ class BatchWhitening(nnx.Module):
         method: As for `bwref.whiten`. The default ignores the features' units. A state that
             version 0.1 stored with its default is refused, and loads with ``method="itn"``.
         group_size: Consecutive features whitened together; the last group may be smaller. None
-            means one group. Groups of 16 save time on a CPU.
+            means one group. Groups of 16 can save time on a CPU.
         shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
             ``"auto"`` goes by the number of samples, so that with few the module turns into batch
             norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.

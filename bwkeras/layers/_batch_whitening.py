@@ -60,7 +60,7 @@ class BatchWhitening(LayerWithStatistics):
             partly: with 5 iterations, white input leaves with variance 0.97 in groups of 16, and
             0.59 in groups of 64.
         group_size: Consecutive features whitened together; the last group may be smaller. None
-            means one group. Groups of 16 save time on a CPU.
+            means one group. Groups of 16 can save time on a CPU.
         shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
             ``"auto"`` goes by the number of samples, so that with few the layer turns into batch
             norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.

@@ -45,7 +45,7 @@ class BatchWhitening(RunningNorm):
         method: As for `bwref.whiten`. None means ``"itn-cor"``, whose output does not depend on
             the features' units, or ``"itn"`` once the module has loaded a state of that method.
         group_size: Consecutive features whitened together; the last group may be smaller. None
-            means one group. Groups of 16 save time on a CPU.
+            means one group. Groups of 16 can save time on a CPU.
         shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
             ``"auto"`` goes by the number of samples, so that with few the module turns into batch
             norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.
