@@ -1,4 +1,7 @@
+from collections import deque
+
 import tensorflow as tf
+from tensorflow.python.distribute.input_lib import DistributedDataset
 
 MODES = ("eager", "xla", "graph")
 
@@ -6,6 +9,19 @@ MODES = ("eager", "xla", "graph")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+# TensorFlow can crash when it frees an iterator over several devices while that is prefetching, and
+# Keras's `fit` drops such iterators right after their first batch. On a busy machine it happens in
+# about one `fit` of some hundreds, with no layer involved. So each is kept until it is idle.
+_distributed_iterators = deque(maxlen=4)
+
+
+def _kept_iterator(dataset, make_iterator=DistributedDataset.__iter__):
+    _distributed_iterators.append(make_iterator(dataset))
+    return _distributed_iterators[-1]
+
+
+DistributedDataset.__iter__ = _kept_iterator
 
 
 def compiled(function, mode):
