@@ -33,10 +33,11 @@ from bwref._batch.settings import (
     too_few_samples,
 )
 from bwref._batch.steering import steering_shape
+from bwref._files import replacing
 from bwref._fitted.axes import Layout, check_axes
 from bwref._fitted.fixed_shape import Form
 from bwref._fitted.options import Options
-from bwref._fitted.patches import Patches
+from bwref._fitted.patches import Patches, check_pair
 from bwref._fitted.sources import is_array, is_labelled, without_labels
 from bwref._fitted.transform import check_transform
 from bwref._matrices.methods import METHODS, canonical_name
@@ -52,5 +53,13 @@ from bwref._tools import (
     tables,
     views,
 )
-from bwref._tools.affine import Affine, Convolution, kernel_gain, split_into, warn_of_growth
+from bwref._tools.affine import (
+    Affine,
+    Convolution,
+    gets_weights_back,
+    kernel_gain,
+    split_into,
+    warn_of_growth,
+    weights_of,
+)
 from bwref._variants import group, instance, switchable

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import array_api_compat
+import numpy as np
 
 try:
     from sklearn.base import (
@@ -22,6 +23,7 @@ except ImportError as error:
 from bwref._arrays.checks import refuse
 from bwref._fitted import sources
 from bwref._fitted.arrays import refuse_unfittable
+from bwref._fitted.covariance import pose
 from bwref._fitted.fit import from_summary
 from bwref._fitted.options import Options
 from bwref._fitted.storing import FORMAT, check_format
@@ -155,6 +157,34 @@ class Whitener(TransformerMixin, BaseEstimator):
         return self.transform_.variances
 
     @property
+    def explained_variance_ratio_(self) -> Any:
+        """Each of those variances as a share of all the features' variance."""
+        variances = self.explained_variance_
+        total = pose(self._fit.summary, self._fit.options).variances.sum()
+        return variances / (total or 1)
+
+    @property
+    def n_components_(self) -> int:
+        """The number of columns that `transform` gives."""
+        return self.transform_._whitened.features
+
+    @property
+    def components_(self) -> Any:
+        """PCA's axes, as rows of length 1, or of zeros for a direction that was removed.
+
+        For ``"pca-cor"`` they are those of the standardized features.
+        """
+        coloring, options = self.transform_._solution.coloring, self._fit.options
+        if not options.rotates:
+            raise AttributeError(
+                f"Only PCA has `components_`, and this is {options.method!r}. Its matrix is "
+                "`transform_.matrix()`."
+            )
+        axes = coloring.dense().matrix / pose(self._fit.summary, options).scale
+        lengths = np.linalg.norm(axes, axis=1, keepdims=True)
+        return axes / np.where(lengths > 0, lengths, 1)
+
+    @property
     def rank_(self) -> int:
         """How many directions neither ``n_components`` nor the rank cutoff removed."""
         return self.transform_.rank
@@ -166,7 +196,7 @@ class Whitener(TransformerMixin, BaseEstimator):
 
     @property
     def _n_features_out(self) -> int:
-        return self.transform_._whitened.features
+        return self.n_components_
 
     def _learn(self, X: Any, *, resume: bool) -> Any:
         options = Options(

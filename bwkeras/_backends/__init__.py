@@ -9,7 +9,7 @@ import keras
 
 from bwref.internal import Namespace, Replicas
 
-__all__ = ["Backend", "backend", "statistics_dtype"]
+__all__ = ["Backend", "backend", "output_dtype", "statistics_dtype"]
 
 
 class Backend(Protocol):
@@ -52,6 +52,11 @@ class Backend(Protocol):
         self, model: keras.Model, optimizer: Any, weights: Sequence[Any], loss_of: Callable[[], Any]
     ) -> Any:
         """One update of ``weights``, which are a part of ``model``. Returns the loss before it."""
+
+
+def output_dtype(layer: keras.Layer) -> str:
+    """That of the layer's policy, even if it computes in a wider one."""
+    return str(layer.dtype_policy.compute_dtype)
 
 
 def statistics_dtype(layer: keras.Layer) -> str:

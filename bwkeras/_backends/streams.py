@@ -35,14 +35,25 @@ def read(data: Any, *, finite: bool = True, example_rank: int | None = None) -> 
         length = _INFINITE if data.num_batches is None else data.num_batches
         data = map(data.__getitem__, itertools.count() if length == _INFINITE else range(length))
     elif hasattr(data, "element_spec") and hasattr(data, "cardinality"):
-        if example_rank and len(keras.tree.flatten(data.element_spec)[0].shape) == example_rank:
-            data = data.batch(128)
+        data = _batched(data, example_rank) if example_rank else data
         length = int(data.cardinality())
     else:
         length = operator.length_hint(data)
     if finite and length == _INFINITE:
         raise ValueError("`data` never ends. Pass a finite part of it, such as `data.take(1000)`")
     return Stream(iter(data), length if length > 0 else None)
+
+
+def _batched(data: Any, example_rank: int) -> Any:
+    shape = keras.tree.flatten(data.element_spec)[0].shape
+    rank = shape.rank
+    if rank is None:  # as after `decode_image`
+        rank = next((len(keras.tree.flatten(first)[0].shape) for first in data), None)
+    if rank != example_rank:
+        return data
+    # Examples of unknown shape may differ in size, and so may their labels.
+    alike = all(spec.shape.is_fully_defined() for spec in keras.tree.flatten(data.element_spec))
+    return data.batch(128 if alike else 1)
 
 
 def in_the_form_of(original: Any, batches: keras.utils.PyDataset) -> Any:

@@ -30,17 +30,21 @@ def replicas(x: Any, synchronized: bool) -> Replicas | None:
 
 
 def warn_when_few(x: Any, axis: int, most: int, message: str) -> None:
-    # XLA has no operation that prints, and a saved graph may be given to it later.
     if tensorflow_private.in_xla() or tensorflow_private.is_saving():
         return
     entries = tf.size(x, tf.int64)  # The host knows this without asking the device.
-    # A condition that a GPU computed would make the host wait for it.
-    with tf.device("CPU:0"):
-        tf.cond(
+
+    def warn() -> Any:
+        return tf.cond(
             (entries > 0) & (entries <= most * x.shape[axis]),
             lambda: tf.raw_ops.Print(input=0, data=[], message=message, first_n=1),
             lambda: tf.constant(0),
         )
+
+    # A condition that a GPU computed would make the host wait for it.
+    with tf.device("CPU:0"):
+        # XLA has no operation that prints, and may be given this very graph later.
+        tensorflow_private.outside_xla(warn, lambda: tf.constant(0))
 
 
 @contextmanager

@@ -65,12 +65,8 @@ class TensorFlowNamespace(DefaultNamespace):
         on_tpu = on_tpu or bool(tf.config.get_visible_devices("TPU"))
         self.accelerated = (self._on_gpu or on_tpu) and not exact
         self._uses_xla_dot = self.engine == "xla" and self.custom_gradients
-        if reduced and on_tpu:
-            warnings.warn(
-                "On a TPU, TensorFlow multiplies float32 in bfloat16, which is too coarse for "
-                "whitening. Call `tf.config.experimental.enable_tensor_float_32_execution(False)`.",
-                stacklevel=1,
-            )
+        # A TPU multiplies float32 in bfloat16 unless a product asks for more.
+        self._rounds_to_bfloat16 = reduced and on_tpu
 
     def without_tf32(self) -> "TensorFlowNamespace":
         # TensorFlow cannot choose per product, so this suits a graph that will run elsewhere.
@@ -81,6 +77,9 @@ class TensorFlowNamespace(DefaultNamespace):
             return tuple(x.shape)
         dynamic = tf.shape(x)
         return tuple(dynamic[i] if n is None else n for i, n in enumerate(x.shape))
+
+    def with_shape(self, x: Array, shape: Sequence[int | None]) -> Array:
+        return x if x.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(x, shape)
 
     def reshape(self, x: Array, shape: Sequence[Any]) -> Array:
         # An op that changes nothing still takes time to trace, and keeps its neighbours unfused.
@@ -141,19 +140,33 @@ class TensorFlowNamespace(DefaultNamespace):
             return tf.raw_ops.BiasAddGrad(out_backprop=x)
         return super().sum_rows(x)
 
+    def _needs_xla_dot(self, a: Array) -> bool:
+        """Whether TensorFlow's own product would round too much, and XLA's can stand in."""
+        is_rounded = self._rounds_to_bfloat16 and a.dtype == tf.float32
+        if is_rounded and not self._uses_xla_dot:
+            warnings.warn(
+                "Outside a compiled function, a TPU multiplies float32 in bfloat16, which is too "
+                "coarse for whitening. Use `jit_compile=True`, or call "
+                "`tf.config.experimental.enable_tensor_float_32_execution(False)`.",
+                stacklevel=1,
+            )
+        return self._uses_xla_dot and (is_rounded or a.dtype in self.half_types)
+
     def product(self, a: Array, b: Array) -> Array:
-        return _xla_dot(a, b) if self._uses_xla_dot and a.dtype in self.half_types else a @ b
+        return _xla_dot(a, b) if self._needs_xla_dot(a) else a @ b
 
     def gram(self, a: Array, b: Array) -> Array:
-        if self._uses_xla_dot and a.dtype in self.half_types:
+        if self._needs_xla_dot(a):
             return _xla_dot(self.matrix_transpose(a), b)
         return tf.matmul(*self._summable(a, b), transpose_a=True)
 
     def gram_of_rows(self, a: Array, b: Array) -> Array:
+        if self._rounds_to_bfloat16 and self._needs_xla_dot(a):
+            return _xla_dot(a, self.matrix_transpose(b))
         return tf.matmul(*self._summable(a, b), transpose_b=True)
 
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
-        if bias is None or len(bias.shape) > 1:
+        if bias is None or len(bias.shape) > 1 or self._rounds_to_bfloat16:
             return super().affine(terms, bias)
         # TensorFlow fuses a product with this form of addition, and with no other.
         first, *others = (a @ b for a, b in terms)
@@ -162,7 +175,8 @@ class TensorFlowNamespace(DefaultNamespace):
     def multi_dot(self, *matrices: Array) -> Array:
         if self._on_gpu and self._uses_xla_dot and is_tiny(matrices):
             return reduce(partial(product_by_sum, self), matrices)
-        if self.tf32 and self._uses_xla_dot and matrices[0].dtype == tf.float32:
+        is_coarse = self.tf32 or self._rounds_to_bfloat16
+        if is_coarse and self._uses_xla_dot and matrices[0].dtype == tf.float32:
             return reduce(_xla_dot, matrices)
         return super().multi_dot(*matrices)
 

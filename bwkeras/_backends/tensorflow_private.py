@@ -1,18 +1,24 @@
 """Every use of TensorFlow's private API. A release that renames something is mended here."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import record
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_switch_case, control_flow_util
 from tensorflow.python.saved_model import save_context
 
 
 def in_xla() -> bool:
     """Whether XLA will compile the graph being traced."""
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def outside_xla(on_cpu: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """A choice that is made when the graph runs. XLA never compiles ``on_cpu``."""
+    return control_flow_switch_case.execute_fn_for_device({"CPU": on_cpu}, otherwise)
 
 
 def xla_eigh(matrices: Any, tolerance: float) -> Any:

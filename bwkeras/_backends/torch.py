@@ -21,6 +21,8 @@ def tensor(value: Any, dtype: str) -> Any:
     value = value.value if isinstance(value, keras.Variable) else value
     if not torch.is_tensor(value):
         value = keras.ops.convert_to_tensor(value, dtype)
+    elif value.is_cpu:  # A stock layer's operations move it to Keras's device too.
+        value = keras.ops.convert_to_tensor(value)
     return value.to(getattr(torch, dtype))
 
 

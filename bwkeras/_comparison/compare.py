@@ -1,6 +1,6 @@
 """`compare` for Keras models: checking the arguments, and joining the parts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -10,10 +10,11 @@ import keras
 from bwkeras._comparison.compiling import CompileSettings
 from bwkeras._comparison.contender import Contender, Inputs
 from bwkeras._comparison.feeds import MAX_RECORDED_BYTES, Source
-from bwkeras._inspect.layers import require_built
+from bwkeras._inspect.layers import require_usable
 from bwkeras._surgery import graph
 from bwkeras._surgery.adapter import KerasAdapter
 from bwkeras._surgery.convert import convert
+from bwkeras._surgery.recalibrate import recalibrate_in_training
 from bwref.internal import adapter, check_choice, check_count, comparison, refuse
 
 
@@ -64,6 +65,8 @@ def compare(
         A `Comparison`, which prints as a table, shows in a notebook, plots and saves.
 
     How it runs:
+        - A candidate that replaces trained norms is converted with ``data``, from a recalibrated
+          copy, so that it starts from the same predictions. Otherwise it gets the default layer.
         - Each score is taken after `recalibrate` on 4,096 examples of ``data``, so it does not
           depend on how far the moving statistics lag. Frozen norms keep theirs. Training goes on
           as if nothing had happened, and the time is not counted.
@@ -88,7 +91,7 @@ def compare(
         >>> result.best["bn"].learning_rate
         0.1
     """
-    require_built(model)
+    require_usable(model)
     compiled, factors = CompileSettings(model), comparison.checked_factors(rate_factors)
     epochs, seeds = check_count("epochs", epochs, 1), check_count("seeds", seeds, 1)
     max_extra_rates = check_count("max_extra_rates", max_extra_rates, 0)
@@ -102,14 +105,6 @@ def compare(
     if size and training.arrays is None:
         raise refuse("batch_size", size, "None, since `data` comes in batches of its own")
     candidates = comparison.checked_candidates(candidates, "layers")
-    copies = {name: convert(model, **{"verbose": False, **x}) for name, x in candidates.items()}
-    for name, copy in copies.items():
-        if list(map(type, graph.leaf_layers(copy))) == list(map(type, graph.leaf_layers(model))):
-            raise comparison.nothing_to_compare(name, "layers")
-    copies = {comparison.BASELINE: graph.plain_copy(model), **copies}
-    contenders = {name: Contender(copy, compiled) for name, copy in copies.items()}
-
-    baseline = contenders[comparison.BASELINE]
     with compiled.lending_metrics(), ExitStack() as files:
         # Shuffled, so that the parts which a margin is found from are alike.
         held_out = validation.read(files, 1, 0), test.read(files, 1, 0) if test else None
@@ -118,6 +113,16 @@ def compare(
         def inputs(seed: int) -> Inputs:
             reading = training.read(files, epochs, seed)
             return Inputs(reading, inputs(0).sample if seed else reading.sample(model), *held_out)
+
+        trained = {
+            name: {"data": inputs(0).sample, "batch_size": inputs(0).training.batch_size(), **each}
+            for name, each in candidates.items()
+            if comparison.replaces_trained_norms(KerasAdapter(model), each)
+        }
+        copies = _converted(model, candidates, trained, inputs(0).sample)
+        copies = {comparison.BASELINE: graph.plain_copy(model), **copies}
+        contenders = {name: Contender(copy, compiled) for name, copy in copies.items()}
+        baseline = contenders[comparison.BASELINE]
 
         def train(trial: comparison.Trial, report: Callable[[comparison.Epoch], None]) -> None:
             contenders[trial.name].train(inputs(trial.seed), trial, epochs, report)
@@ -138,6 +143,7 @@ def compare(
         )
 
     notes = [*adapter.advice_on_pixels(KerasAdapter(model)), comparison.RECALIBRATED]
+    notes += comparison.notes_on_starts(trained)
     if inputs(0).training.feed is None:
         notes.append(
             f"The epochs of `data` are more than the {MAX_RECORDED_BYTES >> 30} GiB that are "
@@ -154,6 +160,25 @@ def compare(
         max_extra_rates=max_extra_rates,
         notes=notes,
         calls={
-            name: comparison.as_call("bwkeras.convert(model", x) for name, x in candidates.items()
+            name: comparison.as_call("bwkeras", arguments, recalibrates=name in trained)
+            for name, arguments in (candidates | trained).items()
         },
     )
+
+
+def _converted(
+    model: keras.Model,
+    candidates: Mapping[str, Any],
+    trained: Mapping[str, Any],
+    sample: Sequence[Any],
+) -> dict[str, keras.Model]:
+    """Each candidate's model. ``trained`` has the arguments of those that keep the predictions."""
+    if trained:  # Training goes by real statistics, and a coloring must match those.
+        recalibrate_in_training(recalibrated := graph.plain_copy(model), sample)
+    kinds, copies = list(map(type, graph.leaf_layers(model))), {}
+    for name, arguments in candidates.items():
+        source = recalibrated if name in trained else model
+        copies[name] = convert(source, **{"verbose": False, **trained.get(name, arguments)})
+        if list(map(type, graph.leaf_layers(copies[name]))) == kinds:
+            raise comparison.nothing_to_compare(name, "layers")
+    return copies

@@ -92,8 +92,9 @@ class Contender:
                 model.stop_training = epoch.diverged
                 if last and not epoch.diverged:
                     trial.test_score = self._score(inputs.test) if inputs.test else None
-                    batches, length = inputs.validation.batches()
-                    trial.jackknife = scoring.jackknife(model, self.metric, batches, length)
+                    trial.jackknife, trial.examples = scoring.jackknife(
+                        model, self.metric, *inputs.validation.batches()
+                    )
 
         self._restart(trial.factor, trial.seed)
         callbacks = [_Clock(inputs.training, end_epoch)]

@@ -48,6 +48,10 @@ class Reading(NamedTuple):
         batches, length = streams.read(self.for_keras if self.feed is None else self.feed)
         return Stream(map(_plain_parts, batches), length)
 
+    def batch_size(self) -> int:
+        """That of the first batch."""
+        return model_data.examples_in(next(self.batches().batches))
+
     def non_finite_batches(self) -> Iterator[tuple[str, Any]]:
         """Each batch with NaN or infinity, after the name of the part that holds it."""
         for batch in self.batches().batches:
@@ -67,7 +71,7 @@ class Reading(NamedTuple):
                 batches = (feed[int(index)] for index in order)
             count = 0
             while count < comparison.SAMPLE_SIZE and (batch := next(batches, None)) is not None:
-                count += int(model_data.leaves(batch)[0].shape[0])
+                count += model_data.examples_in(batch)
                 yield batch[0]
 
         try:

@@ -26,8 +26,8 @@ def restoring(variables: Iterable[Any]) -> Iterator[None]:
 
 def jackknife(
     model: keras.Model, metric: str, batches: Iterable[Any], length: int | None
-) -> tuple[float, ...]:
-    """The score on the batches without each part of their examples in turn.
+) -> tuple[tuple[float, ...], int]:
+    """The score on the batches without each part of their examples in turn, and their number.
 
     A Keras metric keeps sums over the examples, as it must to work on several devices. So one pass
     is enough: the sums without a part are the sums of all the others.
@@ -35,7 +35,9 @@ def jackknife(
     parts: dict[int, list[Any]] = {}
     cuts = math.ceil(comparison.PARTS / (length or comparison.PARTS))
     pieces = (piece for batch in batches for piece in _pieces(batch, cuts))
+    examples = 0.0
     for index, (piece, weight) in enumerate(pieces):
+        examples += weight * model_data.examples_in(piece)
         model.reset_metrics()
         model.test_on_batch(*piece)
         variables = model.metrics_variables
@@ -47,7 +49,7 @@ def jackknife(
         for variable, total, own in zip(variables, totals, part, strict=True):
             variable.assign(np.asarray(total - own).astype(variable.dtype))
         scores.append(number(model.get_metrics_result()[metric]))
-    return tuple(scores)
+    return tuple(scores), round(examples)
 
 
 def _pieces(batch: Any, cuts: int) -> Iterator[tuple[Any, float]]:

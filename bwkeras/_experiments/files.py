@@ -13,6 +13,7 @@ import keras
 
 import bwref
 from bwkeras._experiments.errors import UserError
+from bwref import internal
 
 Json = dict[str, Any]
 
@@ -46,10 +47,8 @@ def prepare(folder: Path, file_names: Iterable[str], *, overwrite: bool) -> None
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which atomically becomes `path` if the block succeeds."""
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-            draft = Path(scratch, path.name)
+        with internal.replacing(path) as draft:
             yield draft
-            draft.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
 

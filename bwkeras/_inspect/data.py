@@ -29,6 +29,11 @@ def leaves(inputs: Any) -> list[Any]:
     return [leaf for leaf in keras.tree.flatten(inputs) if leaf is not None]
 
 
+def examples_in(batch: Any) -> int:
+    """Going by its first array. Unlike `count`, this takes ragged tensors and unlike lengths."""
+    return int(leaves(batch)[0].shape[0])
+
+
 def count(inputs: Any) -> int:
     """The number of examples in a nest of arrays."""
     lengths = {array.shape[0] if array.ndim else 0 for array in leaves(inputs)}

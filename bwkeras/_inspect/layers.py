@@ -30,12 +30,22 @@ def find(model: keras.Layer, kinds: type | tuple[type, ...]) -> dict[str, Any]:
     return found
 
 
-def require_built(model: Any) -> None:
+def require_usable(model: Any) -> None:
+    """Refuse what is not a built model that predicts by calling itself on the data."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a keras.Model. Received: {type(model).__name__}")
     if not model.built:
         raise ValueError(
             f"The model {model.name!r} is not built: call it, or load its weights, first"
+        )
+    # As in KerasHub's tasks
+    if getattr(model, "preprocessor", None) is not None and (
+        type(model).predict is not keras.Model.predict
+    ):
+        raise ValueError(
+            f"The model {model.name!r} applies its `preprocessor` in `fit` and `predict`, but not "
+            "when it is called, and a copy would lack it. Set `model.preprocessor = None`, and "
+            "apply it to the data yourself."
         )
 
 

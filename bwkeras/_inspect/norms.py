@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from bwkeras._backends import backend, statistics_dtype
-from bwkeras._inspect.layers import find, require_built, to_numpy
+from bwkeras._inspect.layers import find, require_usable, to_numpy
 from bwkeras.layers import BatchWhitening, SwitchableWhitening, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref import Moments
@@ -58,7 +58,7 @@ class KerasNorm(views.NormView):
 
 def norms_of(model: keras.Model, *, switchable: bool = False) -> dict[str, Any]:
     """The norm layers of a built model, which must have some."""
-    require_built(model)
+    require_usable(model)
     kinds = (keras.layers.BatchNormalization, BatchWhitening)
     if found := find(model, (*kinds, SwitchableWhitening) if switchable else kinds):
         return found

@@ -9,11 +9,12 @@ import keras
 from bwkeras._backends import backend
 from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find, require_built
+from bwkeras._inspect.layers import find, require_usable
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._inspect.watching import left_unchanged, wrapping
 from bwkeras._surgery import graph
 from bwkeras.layers import PatchWhitening
+from bwkeras.layers._inputs import ragged_values
 from bwkeras.layers._masks import require_whole_samples
 from bwref.internal import adapter
 
@@ -25,7 +26,7 @@ class KerasAdapter:
     batch_norm, selector = "BatchNormalization layer", "layers"
 
     def __init__(self, model: keras.Model) -> None:
-        require_built(model)
+        require_usable(model)
         self._model, self.label = model, f"The model {model.name!r}"
         self._layers = find(model, keras.Layer)
 
@@ -63,20 +64,21 @@ class KerasAdapter:
         def wrapper(
             layer: Any, call: Any, inputs: Any, training: Any = None, mask: Any = None
         ) -> Any:
-            if not backend.namespace(inputs).is_concrete(inputs):
+            values = ragged_values(inputs)
+            if not backend.namespace(values).is_concrete(values):
                 raise ValueError(
                     f"The input of {paths[layer]!r} cannot be read, since the layer is called "
                     "inside traced code, such as a tf.function or a recurrent cell under JAX"
                 )
             require_whole_samples(layer, inputs, mask)
-            observe(paths[layer], inputs, mask)
+            observe(paths[layer], values, ragged_values(mask))
             return call(inputs, training=False, **({} if mask is None else {"mask": mask}))
 
         with wrapping(paths, wrapper), left_unchanged(self._model):
             yield
 
     def examples(self, batch: Any) -> int:
-        return int(model_data.leaves(batch)[0].shape[0])
+        return model_data.examples_in(batch)
 
     def run(self, batch: Any) -> None:
         self._model(batch, training=False)

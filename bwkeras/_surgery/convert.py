@@ -21,6 +21,7 @@ from bwref.internal import (
     listing,
     namespace_of,
     scaling_weight,
+    weights_of,
 )
 
 _KINDS = {
@@ -85,7 +86,8 @@ def convert(
         Every variable is copied as it is, including LoRA's factors, quantized weights, seeds and an
         RNN's state. So are vocabularies, and attributes that hold numbers, text or arrays. A
         warning names what the copy lacks, such as the methods of a subclass. A weight that is tied
-        between two layers, or that a ``Lambda`` or an operation reads directly, is refused.
+        between two layers, or that a ``Lambda`` or an operation reads directly, is refused. So is
+        a KerasHub task with a ``preprocessor``, here and in every other tool.
 
     The check:
         Where the predictions are to stay, both models run on four examples, which come from
@@ -134,10 +136,13 @@ def convert(
     training = reference.training if reference and keeps_predictions else ()
     by_batch = [path for path, old in chosen.items() if old in training and old.trainable]
 
-    successors = {}
+    successors, lost_classes = {}, graph.classes_lost_from_files(model)
     for path, old in chosen.items():
         as_it_is = {"method": "bn", "epsilon": old.epsilon} if path in by_batch else {}
-        successors[old] = _successor(_KINDS[to], old, layer_arguments | as_it_is, keeps_predictions)
+        arguments = layer_arguments | as_it_is
+        if to == "batch":
+            arguments = {"replaced_norm": restoring.notes_on(old, lost_classes), **arguments}
+        successors[old] = _successor(_KINDS[to], old, arguments, keeps_predictions)
 
     def plan(calls: list[graph.LayerCall]) -> dict[graph.LayerCall, list[Any]]:
         return {call: [successors[call.layer]] for call in calls if call.layer in successors}
@@ -188,8 +193,6 @@ def _successor(kind: Any, old: Any, arguments: Mapping[str, Any], keeps_predicti
         del carried["synchronized"]
     elif old.momentum == 1:  # That is a way to freeze the statistics.
         carried["momentum"] = 1
-    if kind is BatchWhitening:
-        carried["replaced_norm"] = restoring.settings_to_restore(old)
     if converting.colors(arguments):
         carried["gamma_constraint"] = None  # It was meant for scales, not for a matrix.
     if keeps_predictions:
@@ -209,5 +212,7 @@ def _take_over(old: Any, new: Any) -> None:
             weight.assign(scaling_weight(namespace_of(values), values, tuple(weight.shape)))
             if new.trainable and old.trainable:
                 weight.trainable = before.trainable
+    if isinstance(new, BatchWhitening):
+        new.replaced_weights = weights_of(KerasNorm(old))
     if _has_statistics(type(new)):
         converting.start_uncorrelated(KerasNorm(old), KerasNorm(new))

@@ -4,7 +4,7 @@ import inspect
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import cache, partial
 from typing import Any
 
@@ -56,10 +56,9 @@ def copy_state(original: keras.Layer, copy: keras.Layer) -> None:
                     setattr(new, name, getattr(old, name))
 
 
-def require_unshared(model: keras.Model, name: str, held: Any) -> None:
-    """Refuse the copy of the layer ``name`` if what it holds reaches a weight of ``model``."""
-    old = set(map(id, model.weights))
-    if any(id(weight) in old for weight in _reached(held)):
+def require_unshared(old_weights: Set[int], name: str, held: Any) -> None:
+    """Refuse the copy of the layer ``name`` if what it holds reaches a weight with such an id."""
+    if any(id(weight) in old_weights for weight in _reached(held)):
         raise ValueError(
             f"The layer {name!r} cannot be copied: its copy would still use a variable of "
             "the old model. Have a layer create the variables and layers that it uses."

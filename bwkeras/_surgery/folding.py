@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from bwkeras._backends import output_dtype
 from bwkeras._inspect.layers import to_numpy
 from bwkeras._surgery.affine import LayerMap
 from bwkeras._surgery.configs import blank_copy
@@ -41,7 +42,7 @@ def _is_idle(layer: Any, reader: Any, noisy: bool) -> bool:
         idle = layer.activation is keras.activations.linear
     else:
         idle = type(layer) is layers.Identity or (type(layer) in _NOISE and not noisy)
-    return bool(idle and layer.compute_dtype == reader.compute_dtype)
+    return bool(idle and layer.compute_dtype == output_dtype(reader))
 
 
 def can_fold(layer: Any, after: LayerMap) -> bool:
@@ -49,7 +50,7 @@ def can_fold(layer: Any, after: LayerMap) -> bool:
     # A subclass may compute anything.
     if type(layer) not in _LINEAR or layer.activation is not keras.activations.linear:
         return False
-    if layer.quantization_mode or layer.compute_dtype != after.layer.compute_dtype:
+    if layer.quantization_mode or layer.compute_dtype != output_dtype(after.layer):
         return False
     channels_first = getattr(layer, "data_format", None) == "channels_first"
     if list(after.given.axes(after.rank)) != [1 if channels_first else after.rank - 1]:
@@ -88,4 +89,7 @@ def folded(layer: Any, after: LayerMap, name: str, *, use_bias: bool = True) -> 
     new = blank_copy(layer, name=name, use_bias=use_bias, **changes)
     new.build_from_config(layer.get_build_config())
     new.set_weights([*kernels, bias] if use_bias else kernels)
+    for own, old in zip(new.weights, layer.weights, strict=False):
+        if own.name == old.name and "lora_rank" not in changes:
+            own.trainable = old.trainable
     return new

@@ -9,12 +9,12 @@ import keras
 from keras import layers
 
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find, require_built, to_numpy
+from bwkeras._inspect.layers import find, require_usable, to_numpy
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._surgery import folding, graph, patches, probing
 from bwkeras._surgery.affine import map_of
 from bwkeras._surgery.pointwise import pointwise
-from bwkeras._surgery.restoring import BatchNormPlanner
+from bwkeras._surgery.restoring import BatchNormPlanner, require_the_original_classes
 from bwkeras.layers import BatchWhitening, PatchWhitening, Uout, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref.internal import check_choice, checking, kernel_gain, listing, warn_of_growth
@@ -57,7 +57,8 @@ def freeze(
         - Otherwise it becomes a small model that multiplies group by group.
         - `Uout` becomes an identity, and `Whitening` is frozen as `BatchWhitening` is.
         - `PatchWhitening` becomes a ``Normalization`` and a ``Conv2D``. That takes in a ``Conv2D``
-          that directly follows and alone reads it, unless that one pads or has groups.
+          that directly follows and alone reads it, unless that one pads or has groups. After a
+          padded `PatchWhitening` it must be 1 × 1, with strides of 1.
 
         These layers compute in float32 under mixed precision, and a ``Normalization`` before them
         subtracts a large mean. There is a warning if the result has over 10% more parameters than
@@ -69,8 +70,12 @@ def freeze(
         the one that `convert` replaced, so the original model loads the weights and predicts the
         same. A layer that was built by hand hands on its own settings. A layer that cannot be
         folded is refused by name. All other layers stay as they are, including `Uout`,
-        `Whitening` and `PatchWhitening`. The new moving variances are estimates, which matters only
-        in further training.
+        `Whitening` and `PatchWhitening`. A layer that has not trained since `convert` gets all its
+        old weights back. Another's moving variances are estimates, which matters only in further
+        training.
+
+        If `convert` had to make a plain model of a subclass, such as a KerasHub backbone, the
+        original cannot load the copy's weights file. That is refused unless ``check=False``.
 
     Limits:
         What is copied, the check and masks are as for `convert`. A `BatchWhitening` or `Uout` that
@@ -91,7 +96,7 @@ def freeze(
         >>> [type(layer).__name__ for layer in restored.layers]
         ['Conv2D', 'BatchNormalization', 'ReLU']
     """
-    require_built(model)
+    require_usable(model)
     restores = to is not None and bool(check_choice("to", to, ["batch_norm"]))
     if own := find(model, PerExampleWhitening):
         raise ValueError(
@@ -108,6 +113,8 @@ def freeze(
     if data is not None:
         batch, _ = model_data.peek(model_data.batches(model, data, finite=False))
     _require_fixed_maps(model, ours)
+    if restores and check:
+        require_the_original_classes(ours.values())
     planner = BatchNormPlanner(model, ours) if restores else _StockPlanner(model)
     new, originals = graph.rebuild(model, planner.plan, keep_class=restores)
     graph.warn_if_masked(model, [x for x in ours.values() if isinstance(x, BatchWhitening)])

@@ -14,7 +14,7 @@ import keras
 
 from bwkeras._backends import keras_private
 from bwkeras._surgery import copying
-from bwkeras._surgery.configs import blank_copy, is_stock
+from bwkeras._surgery.configs import blank_copy, is_stock, with_sublayers
 from bwref.internal import adapter, listing
 
 _DROPOUTS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout)
@@ -124,6 +124,7 @@ def rebuild(
             f"{type(model).__name__} with a `call` of its own"
         )
     copies: dict[Any, Any] = {}
+    old_weights = set(map(id, model.weights))
 
     def copy(layer: Any) -> Any:
         if layer not in copies:
@@ -136,7 +137,7 @@ def rebuild(
         is_sequential, calls = isinstance(old, keras.Sequential), _calls(old)
         for call in (call for call in calls if call.node):
             given = keras.tree.flatten(call.node.arguments({id(x): x for x in call.node.inputs}))
-            copying.require_unshared(model, call.layer.name, given)
+            copying.require_unshared(old_weights, call.layer.name, given)
         changes = plan(calls)
         layers = {call: changes[call] if call in changes else [copy(call.layer)] for call in calls}
         kind = _class_of(old, keras.Sequential if is_sequential else keras.Model, keep_class)
@@ -159,7 +160,7 @@ def rebuild(
     }
     require_untied(leaves)
     for old, twin in leaves.items():
-        copying.require_unshared(model, old.name, twin)
+        copying.require_unshared(old_weights, old.name, twin)
         if twin is not old:
             copying.copy_state(old, twin)
         elif old.variables:
@@ -169,6 +170,17 @@ def rebuild(
                 stacklevel=3,
             )
     return new, {twin: old for old, twin in leaves.items()}
+
+
+def classes_lost_from_files(model: keras.Model) -> list[str]:
+    """The subclasses that `rebuild` makes plain, where that changes the copy's weights file.
+
+    Such a file names a nested model by its class, and a layer by the attribute that holds it.
+    """
+    graphs = [each for each in with_sublayers(model) if _is_graph(each)]
+    lost = [each for each in graphs if not is_stock(type(each).__init__)]
+    held = [x for x in vars(model).values() if isinstance(x, keras.Layer) and x.weights]
+    return [type(each).__name__ for each in lost if each is not model or held]
 
 
 def plain_copy(model: keras.Model) -> keras.Model:

@@ -19,6 +19,7 @@ def can_merge(layer: Any, follower: Any) -> bool:
         isinstance(layer, PatchWhitening)
         and type(follower) is layers.Conv2D
         and (follower.padding == "valid" or follower.kernel_size == (1, 1))
+        and (layer.padding == "valid" or follower.kernel_size == follower.strides == (1, 1))
         and follower.groups == 1
         and follower.data_format == layer.data_format
         and not (follower.quantization_mode or _must_move_channels(layer))
@@ -30,7 +31,7 @@ def convolution(layer: PatchWhitening, name: str, follower: Any = None) -> list[
     (center, kernel, bias, count), dtype = layer.get_weights(), statistics_dtype(layer)
     if not count:
         raise ValueError(f"The layer {layer.name!r} has no statistics yet. Call `adapt(data)`.")
-    whole = Convolution(kernel, bias, (layer.get_config()["strides"],) * 2)
+    whole = Convolution(kernel, bias, layer.strides)
     if follower:
         bias = to_numpy(follower.bias) if follower.use_bias else np.zeros(follower.filters)
         second = Convolution(to_numpy(follower.kernel), bias, follower.strides)
@@ -42,6 +43,7 @@ def convolution(layer: PatchWhitening, name: str, follower: Any = None) -> list[
         len(whole.bias),
         whole.kernel.shape[:2],
         whole.strides,
+        layer.padding,
         data_format=data_format,
         activation=follower.activation if follower else None,
         kernel_initializer="zeros",  # JAX is slow to draw random ones.

@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers, ops
 from numpy.typing import NDArray
 
-from bwkeras._backends import keras_private, statistics_dtype
+from bwkeras._backends import keras_private, output_dtype, statistics_dtype
 from bwkeras._surgery.affine import LayerMap
 from bwkeras.layers import BatchWhitening
 from bwref.internal import MAX_ENTRIES
@@ -67,7 +67,7 @@ def pointwise(mapping: LayerMap, *, masked: bool, given_mask: bool) -> list[kera
 
 def finished(chain: list[keras.Layer], layer: keras.Layer, name: str) -> list[keras.Layer]:
     """The chain with the output dtype of ``layer``, and with names, of which this is the last."""
-    if layer.compute_dtype != chain[-1].compute_dtype:
+    if output_dtype(layer) != chain[-1].compute_dtype:
         chain.append(layers.Activation("linear", dtype=layer.dtype_policy))
     for number, each in enumerate(chain, 1):
         each.name = name if number == len(chain) else f"{name}_part{number}"

@@ -14,6 +14,7 @@ from bwkeras._inspect import inputs as model_inputs
 from bwkeras._inspect.layers import to_numpy
 from bwkeras._inspect.watching import left_unchanged, wrapping
 from bwkeras._surgery import graph
+from bwkeras.layers._inputs import is_ragged
 from bwref.internal import checking
 
 
@@ -90,7 +91,7 @@ def _chosen_rows(model: keras.Model, batch: Any) -> NDArray[Any]:
 
 def _is_compared(value: Any) -> bool:
     """A ragged tensor is not, but what later layers make of it is."""
-    return bool(keras.ops.is_tensor(value)) and not hasattr(value, "flat_values")
+    return bool(keras.ops.is_tensor(value)) and not is_ragged(value)
 
 
 def _tensors(nest: Any) -> list[Any]:

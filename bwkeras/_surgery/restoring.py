@@ -1,7 +1,7 @@
 """From BatchWhitening back to the BatchNormalization that `convert` replaced."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,21 +10,37 @@ import keras
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._surgery import folding, graph
 from bwkeras._surgery.affine import LayerMap, map_of
-from bwref.internal import checking, split_into
+from bwref.internal import checking, gets_weights_back, split_into
 
-_REMEMBERED = ("epsilon", "momentum", "center", "scale", "synchronized")
+_REMEMBERED = (
+    *("epsilon", "momentum", "center", "scale", "synchronized", "gamma_constraint"),
+    *("moving_mean_initializer", "moving_variance_initializer"),
+)
 _RENORM = ("renorm", "renorm_clipping", "renorm_momentum")
+_LOST_CLASSES = "lost_classes"
 _SHARED = (
     *("name", "axis", "trainable", *_REMEMBERED),
     *("beta_regularizer", "gamma_regularizer", "activity_regularizer"),
-    *("beta_constraint", "gamma_constraint"),
+    *("beta_constraint", "beta_initializer", "gamma_initializer"),
 )
 
 
-def settings_to_restore(old: Any) -> dict[str, Any]:
-    """What a whitening layer must remember of the batch norm that it replaces."""
+def notes_on(old: Any, lost_classes: Sequence[str]) -> dict[str, Any]:
+    """What a whitening layer must remember of the batch norm that it replaces, and of its model."""
     config = keras.layers.BatchNormalization.get_config(old)
-    return {name: config[name] for name in _REMEMBERED + (_RENORM if config.get("renorm") else ())}
+    notes = {name: getattr(old, name) for name in _REMEMBERED}
+    notes |= {name: config[name] for name in _RENORM if config.get("renorm")}
+    return notes | ({_LOST_CLASSES: ", ".join(lost_classes)} if lost_classes else {})
+
+
+def require_the_original_classes(ours: Iterable[Any]) -> None:
+    for layer in ours:
+        if lost := (layer.replaced_norm or {}).get(_LOST_CLASSES):
+            raise ValueError(
+                f"`convert` made a plain model of {lost}, so the original could not load this "
+                "copy's weights file. Pass `check=False` to get the copy all the same. Its layers "
+                "have the original's names, for `get_weights` and `set_weights` layer by layer."
+            )
 
 
 class BatchNormPlanner:
@@ -78,9 +94,15 @@ class BatchNormPlanner:
         if layer.momentum == "auto":
             del settings["momentum"]
         settings.update(layer.replaced_norm or {})
+        settings.pop(_LOST_CLASSES, None)
         standard = keras.layers.BatchNormalization(**settings, dtype=layer.dtype_policy)
         standard.build_from_config(layer.get_build_config())
-        whole, mixing = map_of(layer), split_into(KerasNorm(standard), KerasNorm(layer))
+        for name in ("gamma", "beta"):
+            if (own := getattr(standard, name)) is not None and getattr(layer, name) is not None:
+                own.trainable = getattr(layer, name).trainable
+        whole, view, weights = map_of(layer), KerasNorm(standard), layer.replaced_weights
+        is_unchanged = weights is not None and gets_weights_back(view, weights, KerasNorm(layer))
+        mixing = None if is_unchanged else split_into(view, KerasNorm(layer))
         self.counterparts[standard] = checking.Counterpart(layer, whole.affine.gain())
         return standard, None if mixing is None else whole._replace(affine=mixing)
 

@@ -11,7 +11,7 @@ from keras import constraints, initializers, regularizers
 from numpy.typing import NDArray
 
 from bwkeras._backends import backend, statistics_dtype
-from bwkeras.layers import _exporting, _masks, _recovery
+from bwkeras.layers import _exporting, _inputs, _masks, _recovery
 from bwkeras.layers._running import LayerWithStatistics
 from bwkeras.layers._stamps import Stamp
 from bwref.internal import (
@@ -36,6 +36,7 @@ from bwref.internal import (
 
 _SETTINGS = tuple(field.name for field in fields(Settings))
 _STAMP = Stamp("estimate", ("covariance", "whitening"))
+_REPLACED = "replaced_weights"
 _MATRIX_INITIALIZERS = (initializers.Identity, initializers.Orthogonal)
 
 
@@ -80,10 +81,10 @@ class BatchWhitening(LayerWithStatistics):
         **kwargs: The arguments of every layer, such as ``name`` and ``dtype``. So that the config
             of a ``BatchNormalization`` loads, ``renorm=False`` and its settings are accepted too.
             Under ``replaced_norm``, `bwkeras.convert` notes the old layer's settings for
-            `bwkeras.freeze`.
+            `bwkeras.freeze`, and in the attribute ``replaced_weights`` its weights.
 
     Call arguments:
-        inputs: A tensor of rank 2 or more. The output has the same shape.
+        inputs: A tensor of rank 2 or more, which may be ragged. The output has the same shape.
         training: Whether to use, and learn from, the batch's statistics.
         mask: Marks the samples to keep. It has the shape of ``inputs`` without the feature axis,
             or the first axes of that. Masked positions come out as ``beta``.
@@ -153,6 +154,7 @@ class BatchWhitening(LayerWithStatistics):
         replaced_norm = kwargs.pop("replaced_norm", None)
         super().__init__(method, **kwargs)
         self.replaced_norm = replaced_norm
+        self.replaced_weights: NDArray[Any] | None = None
         settings = Settings(
             method=self.method,
             axis=axis,
@@ -270,8 +272,14 @@ class BatchWhitening(LayerWithStatistics):
         return input_shape
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        if "complex" in str(inputs.dtype):
-            raise refuse("inputs.dtype", inputs.dtype, "a real type")
+        if _inputs.is_ragged(inputs):
+            mask = _inputs.ragged_values(mask)
+            return _inputs.map_ragged(lambda x: self._whiten(x, training, mask), inputs, self.axis)
+        return self._whiten(inputs, training, mask)
+
+    def _whiten(self, inputs: Any, training: bool | None, mask: Any) -> Any:
+        _inputs.require_dense_and_real(self, inputs)
+        inputs = _inputs.with_known_features(self, inputs)
         _masks.require_whole_samples(self, inputs, mask)
         x, gamma, beta = self._read_batch(inputs), self._read(self.gamma), self._read(self.beta)
         mask = None if mask is None else backend.tensor(mask, "bool")
@@ -325,9 +333,14 @@ class BatchWhitening(LayerWithStatistics):
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         _STAMP.write(store, self.estimate)
+        if self.replaced_weights is not None:
+            store[_REPLACED] = self.replaced_weights
 
     def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(_STAMP.checked(store, self.estimate, self.name))
+        entries = _STAMP.checked(store, self.estimate, self.name)
+        replaced = entries.pop(_REPLACED, None)
+        super().load_own_variables(entries)
+        self.replaced_weights = None if replaced is None else np.array(replaced)
 
     def get_config(self) -> dict[str, Any]:
         plain = (*_SETTINGS, "center", "scale", "recovery")
@@ -336,5 +349,5 @@ class BatchWhitening(LayerWithStatistics):
         for name in ("moving_mean_initializer", "moving_variance_initializer"):
             config[name] = initializers.serialize(getattr(self, name))
         if self.replaced_norm:
-            config["replaced_norm"] = dict(self.replaced_norm)
+            config["replaced_norm"] = keras.saving.serialize_keras_object(dict(self.replaced_norm))
         return config

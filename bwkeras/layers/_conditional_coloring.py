@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from bwkeras._backends import backend
+from bwkeras.layers import _inputs
 from bwref.internal import MAX_ENTRIES, apply_per_example, check_axis, check_count, refuse
 
 
@@ -77,6 +78,7 @@ class ConditionalColoring(keras.layers.Layer):
         return previous_mask[0] if previous_mask else None
 
     def call(self, inputs: Sequence[Any]) -> Any:
+        _inputs.require_dense_and_real(self, inputs[0])
         x, given = backend.tensor(inputs[0], self.compute_dtype), ops.reshape(inputs[1], (-1,))
         xp, labels = (
             backend.namespace(x),
@@ -91,6 +93,9 @@ class ConditionalColoring(keras.layers.Layer):
             return ops.take(backend.tensor(table, self.compute_dtype), labels, axis=0)
 
         gamma, beta = (backend.tensor(w, self.compute_dtype) for w in (self.gamma, self.beta))
+        shape: list[int | None] = [None] * len(x.shape)
+        shape[self.axis] = self.beta.shape[0]
+        x = xp.with_shape(x, shape)
         if self.num_bases:
             bases = backend.tensor(self.class_gamma, self.compute_dtype)
             mixed = xp.product(own(self.mixture), xp.reshape(bases, (self.num_bases, -1)))

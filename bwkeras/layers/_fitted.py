@@ -9,9 +9,9 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._backends import backend, keras_private, statistics_dtype
-from bwkeras.layers import _exporting
-from bwref.internal import Array, Namespace, refuse
+from bwkeras._backends import backend, keras_private, output_dtype, statistics_dtype
+from bwkeras.layers import _exporting, _inputs
+from bwref.internal import Array, Namespace
 
 
 class _Count(keras.Variable):
@@ -34,6 +34,18 @@ class FittedLayer(keras.layers.Layer):
     def __init__(self, **kwargs: Any) -> None:
         # Whitening amplifies rounding errors, so inputs must not be narrowed to half precision.
         super().__init__(**{**kwargs, "autocast": False})
+
+    @property
+    def compute_dtype(self) -> str:
+        """The dtype of the arithmetic. Only the output has that of the layer's policy.
+
+        A Sequential model without an input rounds its data to this dtype of its first layer.
+        """
+        return statistics_dtype(self)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        shape, ragged = self.compute_output_shape(inputs.shape), inputs.ragged
+        return keras.KerasTensor(shape, output_dtype(self), ragged=ragged)
 
     def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         raise NotImplementedError
@@ -60,12 +72,15 @@ class FittedLayer(keras.layers.Layer):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         tf = sys.modules.get("tensorflow")
-        if tf and keras.backend.backend() != "tensorflow" and tf.is_symbolic_tensor(inputs):
+        if tf and keras.backend.backend() != "tensorflow" and _is_in_a_graph(tf, inputs):
             # A tf.data pipeline, which other backends' operations cannot enter.
             from bwkeras._backends import tensorflow
 
-            self._require_adapted()
-            return self._run(tensorflow, inputs, [weight.numpy() for weight in self._statistics])
+            def run() -> Any:
+                self._require_adapted()
+                return self._run(tensorflow, inputs, [each.numpy() for each in self._statistics])
+
+            return tf.autograph.experimental.do_not_convert(run)()
         return super().__call__(inputs, *args, **kwargs)
 
     def call(self, inputs: Any) -> Any:
@@ -76,13 +91,12 @@ class FittedLayer(keras.layers.Layer):
         return self._run(backend, inputs, self._statistics)
 
     def _run(self, glue: Any, inputs: Any, weights: Sequence[Any]) -> Any:
-        if "complex" in str(inputs.dtype):
-            raise refuse("inputs.dtype", inputs.dtype, "a real type")
+        _inputs.require_dense_and_real(self, inputs)
         x, *values = (glue.tensor(value, statistics_dtype(self)) for value in (inputs, *weights))
         xp = glue.namespace(x)
         # Under TF32 the product is in float64, which the formats of an export lack.
         xp = xp.without_tf32() if xp.tf32 and _exporting.is_exporting() else xp
-        return glue.tensor(self._map(xp, x, values), self.compute_dtype)
+        return glue.tensor(self._map(xp, x, values), output_dtype(self))
 
     def _is_adapted(self) -> bool:
         if not hasattr(self, "_count"):
@@ -101,3 +115,7 @@ class FittedLayer(keras.layers.Layer):
                 "weights. To build a model before that, call it on a `keras.Input` rather than on "
                 "data."
             )
+
+
+def _is_in_a_graph(tf: Any, inputs: Any) -> bool:
+    return bool(tf.is_symbolic_tensor(getattr(inputs, "flat_values", inputs)))

@@ -7,20 +7,21 @@ import keras
 
 from bwkeras._backends import streams
 from bwkeras.layers._fitted import FittedLayer
-from bwref.internal import Array, Namespace, Patches, check_choice, check_count
+from bwref.internal import Array, Namespace, Patches, check_choice, check_count, check_pair
 
 
 @keras.saving.register_keras_serializable(package="bwkeras")
 class PatchWhitening(FittedLayer):
     """A fixed first convolution, which decorrelates the patches of the adapted images.
 
-    It adds no padding, and gives ``kernel_size² · channels`` channels. Like `Whitening`, it does
-    not train: call `adapt` or load weights before you call it on data. It computes in float32 under
-    mixed precision, and also runs in a ``tf.data`` pipeline.
+    It gives a channel for each value in a patch. Like `Whitening`, it does not train: call `adapt`
+    or load weights before you call it on data. It computes in float32 under mixed precision, and
+    also runs in a ``tf.data`` pipeline, on batches or on single images.
 
     Args:
-        kernel_size: The height and width of a patch.
-        strides: The step from one patch to the next, as one integer.
+        kernel_size: The height and width of a patch, as one integer or a pair.
+        strides: The step from one patch to the next, likewise.
+        padding: ``"valid"`` or ``"same"``, as for ``Conv2D``. It pads with each channel's mean.
         method: As for `bwref.fit_whitening`. The default ignores the channels' units.
             ``"pca-cor"`` gives one output for each principal component of the patches.
         shrinkage: The ridge, as a share of the mean variance. No gain exceeds standardizing's
@@ -41,8 +42,9 @@ class PatchWhitening(FittedLayer):
 
     def __init__(
         self,
-        kernel_size: int,
-        strides: int = 1,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        padding: str = "valid",
         *,
         method: str = "zca-cor",
         shrinkage: float = 0.1,
@@ -53,9 +55,14 @@ class PatchWhitening(FittedLayer):
         super().__init__(**kwargs)
         data_format = keras.config.image_data_format() if data_format is None else data_format
         check_choice("data_format", data_format, ("channels_last", "channels_first"))
-        strides, is_first = check_count("strides", strides, 1), data_format == "channels_first"
-        self._patches = Patches(kernel_size, strides, method, shrinkage, is_first)
-        self.data_format = data_format
+        self.data_format, is_first = data_format, data_format == "channels_first"
+        self.kernel_size = check_pair("kernel_size", kernel_size)
+        self.strides = check_pair("strides", strides)
+        padding = padding.lower() if isinstance(padding, str) else padding
+        self.padding = check_choice("padding", padding, ("valid", "same"))
+        self._patches = Patches(
+            self.kernel_size, self.strides, self.padding, method, shrinkage, is_first
+        )
         self.channels: int | None = None
         if channels is not None:
             self._ensure_weights(check_count("channels", channels, 1))
@@ -83,11 +90,14 @@ class PatchWhitening(FittedLayer):
             self.channels = channels
 
     def build(self, input_shape: Sequence[int | None]) -> None:
-        self._ensure_weights(self._patches.channels("inputs", input_shape, self.channels))
+        if self.channels is None:
+            self._ensure_weights(self._patches.channels("inputs", input_shape, None))
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
-        self._patches.channels("inputs", input_shape, self.channels)
-        return self._patches.output_shape(input_shape)
+        if len(input_shape) == 3 and self.channels:  # one image
+            return self.compute_output_shape((1, *input_shape))[1:]
+        channels = self._patches.channels("inputs", input_shape, self.channels)
+        return self._patches.output_shape(input_shape, channels)
 
     def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         return self._patches.apply(xp, x, weights)
@@ -95,8 +105,9 @@ class PatchWhitening(FittedLayer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "kernel_size": self._patches.size,
-            "strides": self._patches.stride,
+            "kernel_size": self.kernel_size,
+            "strides": self.strides,
+            "padding": self.padding,
             "method": self._patches.method,
             "shrinkage": self._patches.shrinkage,
             "data_format": self.data_format,

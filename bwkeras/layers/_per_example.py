@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from bwkeras._backends import backend
-from bwkeras.layers import _exporting, _masks, _recovery
+from bwkeras.layers import _exporting, _inputs, _masks, _recovery
 from bwkeras.layers._method import LayerWithMethod
 from bwref.internal import (
     Namespace,
@@ -70,8 +70,8 @@ class PerExampleWhitening(LayerWithMethod):
 
     def _arguments(self, inputs: Any, mask: Any) -> tuple[Namespace, Any, Any, Any, Any]:
         """The namespace, x, the scale, the shift and the mask, as the core takes them."""
-        if "complex" in str(inputs.dtype):
-            raise refuse("inputs.dtype", inputs.dtype, "a real type")
+        _inputs.require_dense_and_real(self, inputs)
+        inputs = _inputs.with_known_features(self, inputs)
         _masks.require_whole_samples(self, inputs, mask)
         x, gamma, beta = map(self._read, (inputs, self.gamma, self.beta))
         xp = backend.namespace(x)

@@ -1,7 +1,8 @@
 """A setting saved beside a layer's weights, where it changes their meaning but not their shapes.
 
 Format 1 fixes each layer's registered name, configuration keys and order of weights. Format 2 adds
-the stamp of ``estimate`` or ``invert``, format 3 the name of the method, and format 4 the steering.
+the stamp of ``estimate`` or ``invert``, format 3 the name of the method, and format 4 the steering
+and the weights of a batch norm that the layer replaced.
 """
 
 from typing import Any, NamedTuple

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from bwkeras.layers import _inputs
 from bwref.internal import check_number
 
 
@@ -40,6 +41,11 @@ class Uout(keras.layers.Layer):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         if not (training and self.beta):
             return inputs
+        if _inputs.is_ragged(inputs):
+            return _inputs.map_ragged(self._disturbed, inputs)
+        return self._disturbed(inputs)
+
+    def _disturbed(self, inputs: Any) -> Any:
         inputs = keras.ops.cast(inputs, self.compute_dtype)
         # Drawn in half precision, the noise would be coarse and its mean below zero.
         noise = keras.random.uniform(

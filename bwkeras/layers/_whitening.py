@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import keras
 
 from bwkeras._backends import streams
+from bwkeras.layers import _inputs
 from bwkeras.layers._fitted import FittedLayer
 from bwkeras.layers._stamps import Stamp
 from bwref import Moments, WhiteningTransform, fit_whitening
@@ -37,7 +39,7 @@ class Whitening(FittedLayer):
 
     The shapes of its weights do not depend on the data, so PCA's ``n_components`` must be an
     integer. Weights saved with the other ``invert`` are refused, except those in format 1. The
-    layer also runs in a ``tf.data`` pipeline, on any backend.
+    layer also runs in a ``tf.data`` pipeline, on any backend, before or after ``batch``.
 
     Args:
         method: As for `bwref.fit_whitening`, and so are ``n_components``, ``epsilon``, ``ddof``,
@@ -142,6 +144,13 @@ class Whitening(FittedLayer):
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         given, result = self._form.layouts(input_shape, self.feature_shape)
         return given.replaced(input_shape, result.shape)
+
+    def _run(self, glue: Any, inputs: Any, weights: Sequence[Any]) -> Any:
+        run = partial(super()._run, glue, weights=weights)
+        if not _inputs.is_ragged(inputs):
+            return run(inputs)
+        given, _ = self._form.layouts(tuple(inputs.shape), self.feature_shape)
+        return _inputs.map_ragged(run, inputs, given.axes(len(inputs.shape)).start)
 
     def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         layouts = self._form.layouts(tuple(x.shape), self.feature_shape)

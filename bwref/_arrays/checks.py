@@ -16,7 +16,7 @@ def refuse(name: str, value: object, allowed: str) -> ValueError:
     return ValueError(f"`{name}` must be {allowed}. Received: {name}={value!r}")
 
 
-def listing(names: Collection[str], most: int = 5) -> str:
+def listing(names: Collection[object], most: int = 5) -> str:
     """The first few of ``names``, for a message."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, list(names)[:most])) + rest

@@ -81,7 +81,7 @@ def read(name: str, value: Any) -> Input:
     if _is_numpy_bfloat16(x.dtype):
         return Input(xp, x.astype(np.float32), x.dtype)
     if xp.isdtype(x.dtype, ("integral", "bool")):
-        x = xp.astype(x, xp.asarray(0.0).dtype)
+        x = xp.astype(x, xp.default_float())
     elif not xp.isdtype(x.dtype, "real floating"):
         raise ValueError(
             f"`{name}` must hold real numbers: floating point, integer or boolean. "

@@ -41,6 +41,9 @@ class Module(nn.Module):
         """May change ``state``, or refuse it with a ValueError."""
         raise NotImplementedError
 
+    def _after_loading(self) -> None:
+        """May note what the buffers now hold."""
+
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
         try:
             self._before_loading(state, prefix, metadata.get("version"))
@@ -49,6 +52,7 @@ class Module(nn.Module):
             errors.append(f"{prefix[:-1] or type(self).__name__}: {error}")
         else:
             super()._load_from_state_dict(state, prefix, metadata, *others)
+            self._after_loading()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_digits(x: Tensor) -> Tensor:

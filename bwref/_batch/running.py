@@ -94,7 +94,11 @@ class MovingAverage:
         average of their statistics weighted by their numbers of samples.
         """
         own = None if self._settings.synchronized else replicas
-        new: State = self._move(*self._arguments(state, batch, own))[0]
+        xp, momentum, move = self._xp, self._settings.momentum, self._move
+        if xp.engine == "xla" and not isinstance(momentum, str):
+            # As a constant, each value of a schedule would be compiled anew, and then kept.
+            move = partial(self._move_by_given_momentum, xp.array_like(momentum, batch.mean))
+        new: State = move(*self._arguments(state, batch, own))[0]
         return new
 
     def update_and_count(

@@ -26,7 +26,8 @@ class Layout(NamedTuple):
         shape, axes = tuple(shape), check_axes(axis)
         for each in axes:
             check_axis(each, shape)
-        first, *_, last = (ordered := sorted(each % len(shape) for each in axes)) * 2
+        ordered = sorted(each % len(shape) for each in axes)
+        first, last = ordered[0], ordered[-1]
         if ordered != list(range(first, last + 1)) or len(axes) == len(shape):
             allowed = f"distinct, adjacent axes that leave one for the samples in the shape {shape}"
             raise refuse("axis", axis, allowed)
@@ -41,7 +42,9 @@ class Layout(NamedTuple):
 
     def check(self, name: str, shape: Sequence[Any]) -> None:
         axes = self.axes(len(shape))
-        if axes.start < 0 or tuple(shape[axes.start : axes.stop]) != self.shape:
+        # A graph may not know a length.
+        lengths = zip(tuple(shape)[axes.start : axes.stop], self.shape, strict=False)
+        if axes.start < 0 or any(found not in (None, needed) for found, needed in lengths):
             pattern = ", ".join(["...", *map(str, self.shape), *["any"] * self.trailing])
             raise ValueError(
                 f"`{name}` must have {self.features} features, in the shape ({pattern}). "
@@ -63,6 +66,7 @@ class Layout(NamedTuple):
         self, xp: Namespace, function: Callable[[Array], Array], x: Array, result: "Layout"
     ) -> Array:
         """Run a function of `rows`, and lay out what it returns as ``result``."""
+        x = xp.with_shape(x, self.replaced([None] * len(x.shape), self.shape))
         samples = self.replaced(xp.shape(x), ())
         y = xp.reshape(function(self.rows(xp, x)), (*samples, *result.shape))
         if not self.trailing:

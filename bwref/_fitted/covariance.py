@@ -11,10 +11,14 @@ from bwref._fitted.options import Options
 from bwref._fitted.summary import Summary
 
 _FLOAT64 = float(np.finfo(np.float64).eps)
+_FLOAT32 = float(np.finfo(np.float32).eps)
 _FLOAT16 = float(np.finfo(np.float16).eps)
 
 _MARGIN = 64
 """A direction this many roundings clear of zero is whitened to within a few percent."""
+
+_MANY = 32
+"""So many features of one size are taken to share a unit, as an embedding's do."""
 
 
 class Problem(NamedTuple):
@@ -27,6 +31,7 @@ class Problem(NamedTuple):
         root: Then an (m, d) matrix with ``S = rootᵀ root``.
         variances: The diagonal of S, which is zero for a feature that holds only rounding.
         noise: For each feature, the variance that rounding alone can explain.
+        dead: Which features vary, but count as constant beside the others.
     """
 
     mean: NDArray[Any]
@@ -37,6 +42,7 @@ class Problem(NamedTuple):
     noise: NDArray[Any]
     shrinkage: float
     ridge: float
+    dead: NDArray[Any]
 
 
 def solver_share(features: int) -> float:
@@ -70,6 +76,8 @@ def pose(summary: Summary, options: Options) -> Problem:
         # So is what a difference of equal numbers leaves, such as a sum of shares less 1.
         typical = np.quantile(variances[varies], 0.5, method="lower")
         varies &= variances > (_MARGIN * _FLOAT64) ** 2 * typical
+    dead = _dead(variances, varies)
+    varies &= ~dead
     correction = count / (count - options.ddof)
     variances = np.where(varies, correction * variances, 0.0)
     scale = np.sqrt(np.where(varies & options.standardizes, variances, 1.0))
@@ -101,7 +109,20 @@ def pose(summary: Summary, options: Options) -> Problem:
     noise = (spacing * weights) ** 2 + share * correction * about_mean * weights**2
     ridge = shrinkage * float(variances.mean()) + options.epsilon
     origin = mean if options.center else np.zeros_like(mean)
-    return Problem(origin, scale, covariance, root, variances, noise, shrinkage, ridge)
+    return Problem(origin, scale, covariance, root, variances, noise, shrinkage, ridge, dead)
+
+
+def _dead(variances: NDArray[Any], varies: NDArray[Any]) -> NDArray[Any]:
+    """The features that are within float32's rounding of the others, where all share a unit.
+
+    A network's dead unit leaves such a residue, and whitening would raise it to the size of the
+    signal. In a table, a small column may only have another unit, and stays.
+    """
+    deviations = np.sqrt(variances)
+    typical = np.median(deviations[varies]) if varies.any() else 0.0
+    alike = np.count_nonzero(varies & (typical / 4 < deviations) & (deviations < 4 * typical))
+    share_a_unit = alike >= max(_MANY, 0.9 * np.count_nonzero(varies))
+    return np.asarray(share_a_unit & varies & (deviations < _MARGIN * _FLOAT32 * typical))
 
 
 def _rounding(summary: Summary, mean: NDArray[Any], variances: NDArray[Any]) -> tuple[Any, float]:

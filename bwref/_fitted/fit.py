@@ -60,6 +60,11 @@ def fit_whitening(
         float32, so convert it to float64 to resolve its weakest directions. ZCA and PCA take a
         feature for constant if it deviates about 10¹⁴ times less than the median one.
 
+        Where 32 or more features, and nine in ten, deviate within a factor of 4 of the median, they
+        are taken to share a unit, as an embedding's do. Then every method takes a feature for
+        constant if it deviates about 10⁵ times less, and a warning names it. Another warning says
+        if full whitening has fewer than three samples for each of 16 or more directions.
+
     Limits:
         ``min(m, d) · d`` may be at most 2²⁸. Masked entries and sparse matrices are refused. No
         gradient flows through a fit: PyTorch tensors that require one give a warning, and JAX's

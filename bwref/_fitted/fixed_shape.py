@@ -88,15 +88,20 @@ class Form:
         self, shape: Sequence[Any], feature_shape: tuple[int, ...] | None
     ) -> tuple[Layout, Layout]:
         """Where the features are in an input of ``shape``, and in its output."""
-        if not (self.invert and self.options.rotates):
-            data = Layout.of(shape, self.axis)
-        elif feature_shape:
-            data = Layout.of((1,) * (len(shape) + len(self.axis) - 1), self.axis)
-        else:
+        has_components = self.invert and self.options.rotates
+        if feature_shape:
+            rank = len(shape) + (len(self.axis) - 1 if has_components else 0)
+            if rank == len(self.axis) or rank == max(self.axis):
+                rank += 1  # Too few axes for a batch: this is one example.
+            fits = all(-rank <= axis < rank for axis in self.axis)
+            data = Layout.of((1,) * rank if fits else shape, self.axis)
+        elif has_components:
             raise ValueError(
                 "An inverted PCA cannot tell its output shape from its input. Call `adapt` first, "
                 "or give `feature_shape`."
             )
+        else:
+            data = Layout.of(shape, self.axis)
         whitened = data = data._replace(shape=feature_shape or data.shape)
         if self.options.rotates:
             whitened = data._replace(shape=(self._outputs(data.features),))

@@ -1,11 +1,12 @@
 """From a covariance to the maps that whiten and color, leaving out what is only rounding."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bwref._arrays.checks import MAX_ENTRIES, refuse
+from bwref._arrays.checks import MAX_ENTRIES, listing, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.settings import Settings
 from bwref._fitted.components import principal_components
@@ -13,8 +14,12 @@ from bwref._fitted.covariance import Problem, pose, solver_share
 from bwref._fitted.maps import Dense, LowRank, Map, Product
 from bwref._fitted.options import Options
 from bwref._fitted.summary import Summary
+from bwref._matrices.methods import BUILT_IN
 from bwref._matrices.methods.eigen import orient
 from bwref._matrices.solve import solve_stack
+
+_FEW_DIRECTIONS = 16
+"""A fit of fewer is a small example more often than a mistake, and gets no warning."""
 
 
 class Solution(NamedTuple):
@@ -33,12 +38,37 @@ def derive_maps(summary: Summary, options: Options) -> Solution:
             f"A covariance with ddof={options.ddof} needs at least {options.least_samples} "
             f"samples. Received: {count} sample{'s' * (count != 1)}"
         )
-    if options.spectral:
-        return _by_spectrum(pose(summary, options), options, count)
-    if features**2 > MAX_ENTRIES:
+    if not options.spectral and features**2 > MAX_ENTRIES:
         allowed = f"a ZCA or PCA method for {features:,} features: only they have a low-rank form"
         raise refuse("method", options.method, allowed)
-    return _by_matrix(pose(summary, options), options)
+    problem = pose(summary, options)
+    if options.spectral:
+        solution = _by_spectrum(problem, options, count)
+    else:
+        solution = _by_matrix(problem, options)
+    _warn_of_what_was_hardly_seen(problem, options, count, solution.rank)
+    return solution
+
+
+def _warn_of_what_was_hardly_seen(
+    problem: Problem, options: Options, count: int, rank: int
+) -> None:
+    if problem.dead.any():
+        warnings.warn(
+            f"The features at {listing(np.flatnonzero(problem.dead).tolist())} count as constant, "
+            "since they deviate over 100,000 times less than the others, which are all of one "
+            "size. If they only have another unit, rescale them.",
+            stacklevel=5,
+        )
+    # New samples come out with about count / (count − rank) times the variance of the fitted ones.
+    whitens_fully = not problem.ridge and options.base_method not in ("bn", "itn")
+    if whitens_fully and rank >= _FEW_DIRECTIONS and count < 3 * rank:
+        warnings.warn(
+            f"{count:,} samples are few for whitening {rank:,} directions: the weakest are mostly "
+            "chance, and new data will come out far from white. Pass `shrinkage='ledoit-wolf'` or "
+            "fewer `n_components`, or fit on more samples.",
+            stacklevel=5,
+        )
 
 
 def _wanted(options: Options, values: NDArray[Any]) -> int | None:
@@ -99,6 +129,12 @@ def _by_matrix(problem: Problem, options: Options) -> Solution:
     if options.n_components not in (None, features):
         components = principal_components(problem)
         leading = components.first(_wanted(options, components.variances) or features)
+    elif options.base_method not in BUILT_IN and not problem.ridge and varies.any():
+        # A registered method would raise what is only rounding, so it gets the other components.
+        components = principal_components(problem)
+        if (resolved := int(np.sum(components.variances > components.floors))) < varies.sum():
+            leading = components.first(resolved)
+    if leading is not None:
         sample = (leading.loadings * leading.variances) @ leading.loadings.T
         varies &= (np.diagonal(sample) > noise) | (problem.ridge > 0)
     covariance = (1 - problem.shrinkage) * sample

@@ -58,6 +58,7 @@ def without_labels(batch: Any) -> Any:
     batch = batch[0] if is_labelled(batch) else batch
     if isinstance(batch, dict):
         raise TypeError(f"A batch must be one array. Received: a dict of {list(batch)}")
+    batch = getattr(batch, "flat_values", batch)  # the samples of a ragged tensor
     # No one expects a gradient to flow through `adapt`, so the fit need not warn of it.
     return batch.detach() if getattr(batch, "requires_grad", False) else batch
 

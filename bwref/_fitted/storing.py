@@ -3,8 +3,6 @@
 import io
 import json
 import os
-import shutil
-import tempfile
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import MAX_ENTRIES, check_count, check_number, refuse
+from bwref._files import replacing
 from bwref._fitted import maps
 from bwref._fitted.axes import Layout
 from bwref._fitted.options import Options
@@ -59,18 +58,12 @@ def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
     if max(array.size for array in arrays.values()) > MAX_ENTRIES:
         raise ValueError(f"A file holds matrices of at most {MAX_ENTRIES:,} entries")
 
-    target = Path(path).resolve()  # A link goes on leading to the file.
-    if target.exists() and not target.is_file():
+    if Path(path).exists() and not Path(path).is_file():
         raise refuse("path", path, "a new or an ordinary file")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
-        draft = Path(folder, target.name)
-        with draft.open("wb") as file:
-            np.savez(file, header=json.dumps(header), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, header=json.dumps(header), **arrays)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

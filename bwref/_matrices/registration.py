@@ -11,6 +11,7 @@ from bwref._arrays.checks import refuse
 from bwref._arrays.namespaces import DefaultNamespace
 from bwref._matrices.methods import BUILT_IN, METHODS, Method, spelling
 from bwref._matrices.methods.correlation import on_correlation
+from bwref._matrices.methods.trial_arrays import on_trial_arrays
 from bwref._matrices.methods.user import Function, from_functions
 
 _xp = DefaultNamespace(compat_numpy, "cpu")
@@ -40,7 +41,8 @@ def register_method(name: str, whitening: Function, backward: Function | None = 
 
     Raises:
         ValueError: If the name is taken, or if a trial on small NumPy matrices finds a wrong shape,
-            a result that is not finite, or a ``backward`` that finite differences contradict.
+            a result that is not finite, an operation that not every library has, or a ``backward``
+            that finite differences contradict.
 
     Example:
         >>> import bwref
@@ -56,10 +58,11 @@ def register_method(name: str, whitening: Function, backward: Function | None = 
         raise refuse("backward", backward, "a function of (xp, covariance, G, dG), or None")
 
     method, rng = from_functions(whitening, backward), np.random.default_rng(0)
+    on_trial = from_functions(on_trial_arrays(whitening), backward and on_trial_arrays(backward))
     # Each axis has a length of its own, so that a wrong broadcast fails.
     roots = rng.normal(size=(2, 3, 4, 6)) * np.geomspace(1e-3, 1, 6).reshape(2, 3, 1, 1)
     covariances = _gram(roots)
-    matrices = _run(method, covariances)
+    matrices = _run(on_trial, covariances)
     if not np.isfinite(matrices).all():
         raise ValueError("`whitening` gave NaN or infinity for a positive definite covariance.")
     if not _agree(matrices, [[_run(method, each) for each in row] for row in covariances]):
@@ -68,9 +71,9 @@ def register_method(name: str, whitening: Function, backward: Function | None = 
             "last two axes only, and use no random numbers."
         )
     if backward is not None:
-        _check_backward(method, roots, rng)
+        _check_backward(on_trial, roots, rng)
     # Layers and traces that exist already would mix the two functions' results.
-    if key in METHODS and not _agree(matrices, _run(METHODS[key], covariances)):
+    if key in METHODS and not _are_the_same(method, METHODS[key], rng):
         raise ValueError(
             f"The name {name!r} is taken by a method that gives other matrices. Choose a new name, "
             "or restart Python."
@@ -106,6 +109,20 @@ def _check_backward(method: Method, roots: NDArray[Any], rng: np.random.Generato
             f"`backward` is not the gradient of `whitening`: it is off by {error:.1e} where finite "
             f"differences give a change of {size:.1e}. Leave it out to let the framework derive it."
         )
+
+
+def _are_the_same(first: Method, second: Method, rng: np.random.Generator) -> bool:
+    """Whether they agree on spectra so wide that any threshold of theirs lies within one."""
+    for size in (2, 5, 64):
+        axes = np.linalg.qr(rng.normal(size=(size, size)))[0]
+        spectra = np.geomspace(1, [1e-1, 1e-3, 1e-6, 1e-12], size).T
+        scales = np.geomspace(1e-12, 1e12, 9).reshape(-1, 1, 1)
+        covariances = _gram(axes * np.sqrt(scales * spectra)[..., None, :])
+        with np.errstate(all="ignore"):
+            results = [_run(each, covariances) for each in (first, second)]
+        if not _agree(*(np.nan_to_num(each, posinf=0, neginf=0) for each in results)):
+            return False
+    return True
 
 
 def _gram(roots: NDArray[Any]) -> Any:

@@ -15,6 +15,8 @@ from bwref._tools.views import NormView, Values
 
 _ENTRIES_AT_ONCE = 2**22
 _MAX_GROWTH = 1.1
+_UNCHANGED = 1e-5
+"""A map that differs from another by this share has only been rounded."""
 _LEAST_VARIANCE = 1e-6
 """As a share of the variance with its ridge. A batch norm whose ε is 0 cannot divide by less."""
 
@@ -113,6 +115,27 @@ def kernel_gain(kernel: Values, axis: int = -1) -> float:
     """As `Affine.gain`, for a kernel that has its outputs along ``axis``."""
     rows = np.moveaxis(kernel, axis, 0).reshape(kernel.shape[axis], -1)
     return float(np.abs(rows).sum(axis=1).max())
+
+
+def weights_of(norm: NormView) -> Values:
+    """A batch norm's scale, shift, mean and variance as four rows, for `gets_weights_back`."""
+    return np.stack([*norm.recovery(), norm.mean(), norm.spread()])
+
+
+def gets_weights_back(standard: NormView, weights: Values, norm: NormView) -> bool:
+    """Give a batch norm its old ``weights``, and tell whether it then equals ``norm``.
+
+    It does if `convert` kept the predictions and ``norm`` has not trained since.
+    """
+    for variable, values in zip(standard.variables, weights, strict=False):
+        if variable is not None:
+            standard.write(variable, values)
+    old, new = Affine.of(standard), Affine.of(norm)
+    # Each feature moves by one deviation, so that no unit matters.
+    deviations = np.sqrt(np.einsum("gii->gi", norm.covariance())).ravel()[: new.features]
+    steps = new._selectors(np.arange(new.block), new.block) * deviations
+    expected, found = (np.vstack([x.multiply(steps), x.at(new.center)]) for x in (old, new))
+    return bool(np.abs(found - expected).max() <= _UNCHANGED * np.abs(expected).max())
 
 
 def split_into(standard: NormView, norm: NormView) -> Affine | None:

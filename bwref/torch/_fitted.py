@@ -11,7 +11,7 @@ from bwref._arrays.checks import check_count, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._fitted import maps
 from bwref._fitted.axes import Layout
-from bwref._fitted.patches import Patches
+from bwref._fitted.patches import Pair, Patches, check_pair
 from bwref._fitted.transform import check_transform
 from bwref.torch._calls import wide
 
@@ -90,15 +90,17 @@ class Whitening(_FittedModule):
 class PatchWhitening(_FittedModule):
     """A fixed first convolution, which decorrelates the patches of the adapted images.
 
-    It takes (images, channels, height, width), adds no padding, and gives
-    ``out_channels = kernel_size² · in_channels`` channels. It does not train: call `adapt` or load
-    a state before you use it. Its buffers and arithmetic stay in float32, as `Whitening`'s do.
-    The output has the input's memory format.
+    It takes (images, channels, height, width) or one image, and gives ``out_channels`` channels,
+    one for each value in a patch. It does not train: call `adapt` or load a state before you use
+    it. Its buffers and arithmetic stay in float32, as `Whitening`'s do. The output has the input's
+    memory format.
 
     Args:
         in_channels: The number of channels in an image.
-        kernel_size: The height and width of a patch.
-        stride: The step from one patch to the next.
+        kernel_size: The height and width of a patch, as one integer or a pair.
+        stride: The step from one patch to the next, likewise.
+        padding: As for ``Conv2d``: an integer, a pair, ``"valid"``, or with a stride of 1
+            ``"same"``. It pads with each channel's mean.
         method: As for `bwref.fit_whitening`. The default ignores the channels' units.
             ``"pca-cor"`` gives one output for each principal component of the patches.
         shrinkage: The ridge, as a share of the mean variance. No gain exceeds standardizing's
@@ -117,11 +119,14 @@ class PatchWhitening(_FittedModule):
         True
     """
 
+    padding: Pair | str = (0, 0)  # A module pickled by version 0.2 has none.
+
     def __init__(
         self,
         in_channels: int,
-        kernel_size: int,
-        stride: int = 1,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
         *,
         method: str = "zca-cor",
         shrinkage: float = 0.1,
@@ -129,16 +134,22 @@ class PatchWhitening(_FittedModule):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        patches = Patches(kernel_size, stride, method, shrinkage, channels_first=True)
-        self.kernel_size, self.stride = patches.size, patches.stride
-        self.method, self.shrinkage = patches.method, patches.shrinkage
+        self.kernel_size = check_pair("kernel_size", kernel_size)
+        self.stride = check_pair("stride", stride)
+        self.padding = padding if isinstance(padding, str) else check_pair("padding", padding, 0)
+        self.method, self.shrinkage = method, shrinkage
+        patches = self._patches()
+        self.padding, self.method = patches.padding, patches.method
+        self.shrinkage = patches.shrinkage
+        if self.padding == "same" and self.stride != (1, 1):
+            raise refuse("padding", padding, "an integer or a pair with this stride, as for Conv2d")
         self.in_channels = check_count("in_channels", in_channels, 1)
-        self.out_channels = self.kernel_size**2 * self.in_channels
+        self.out_channels = patches.outputs(self.in_channels)
         dtype = wide(dtype or torch.get_default_dtype())
         for name, shape in patches.shapes(self.in_channels).items():
-            # Compiled code cannot test whether the module was adapted, but will show these.
+            # NaN marks a module without statistics, and travels with its state.
             self.register_buffer(name, torch.full(shape, torch.nan, device=device, dtype=dtype))
-        self._is_checked = False
+        self._is_adapted = False
 
     def adapt(self, data: Any) -> "PatchWhitening":
         """Fit to every patch of ``data``, in one pass and bounded memory, and return the module.
@@ -149,33 +160,51 @@ class PatchWhitening(_FittedModule):
             data: Images as the module will get them: a tensor, an array or a memmap, or batches
                 from a ``DataLoader`` or any iterable. Labels in a batch are ignored.
         """
-        patches = Patches(
-            self.kernel_size, self.stride, self.method, self.shrinkage, channels_first=True
-        )
+        patches = self._patches()
         values = patches.values(patches.fit(data, self.in_channels))
         for buffer, value in zip(self.buffers(recurse=False), values, strict=True):
             buffer.copy_(torch.tensor(value, device="cpu"))
+        self._is_adapted = True
         return self
 
+    def _patches(self) -> Patches:
+        geometry = self.kernel_size, self.stride, self.padding
+        return Patches(*geometry, self.method, self.shrinkage, channels_first=True)
+
     def _map(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        # Only once, since reading a value makes the host wait for a GPU.
-        is_due = not (torch.compiler.is_compiling() or self._is_checked)
-        if is_due and namespace_of(x).is_plain(weights[0]):
-            if weights[0].isnan().any():
+        # The flag spares the host from waiting for a GPU, and is all that an export can read.
+        if not self._is_adapted:
+            found = _has_statistics(self)
+            if found is False or (found is None and torch.compiler.is_exporting()):
                 raise RuntimeError(
                     "PatchWhitening has no statistics yet. Call `adapt(data)`, or load a state."
                 )
-            self._is_checked = True
-        return _apply_patches(self.kernel_size, self.stride, x, weights)
+            if found and not torch.compiler.is_compiling():
+                self._is_adapted = True
+        return _apply_patches((self.kernel_size, self.stride, self.padding), x, weights)
 
-    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
-        self._is_checked = False
+    def _after_loading(self) -> None:
+        self._is_adapted = bool(_has_statistics(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sizes = {name: check_pair(name, state[name]) for name in ("kernel_size", "stride")}
+        super().__setstate__(state | sizes)  # Version 0.2 had one integer for each.
+        self._after_loading()
 
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
-            f"method={self.method!r}, shrinkage={self.shrinkage}"
+            f"padding={self.padding!r}, method={self.method!r}, shrinkage={self.shrinkage}"
         )
+
+
+@torch.compiler.assume_constant_result
+def _has_statistics(module: Any) -> bool | None:
+    """None if the buffers have no values, as on the meta device or during an export."""
+    center = module.center
+    if center.is_meta or not torch_private.hold_their_values([center], center.device):
+        return None
+    return not center.isnan().any()
 
 
 # Dynamo cannot follow the shared code, so it leaves these two to the compiler's next stage.
@@ -191,12 +220,14 @@ def _apply_transform(layouts: tuple[Any, ...], x: Tensor, weights: Sequence[Tens
 
 
 @torch.compiler.allow_in_graph
-def _apply_patches(size: int, stride: int, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    patches, (center, kernel, bias) = Patches(size, stride, channels_first=True), weights
-    if not torch_private.convolves_exactly(x):
-        y: Tensor = patches.apply(namespace_of(x), x, weights)
-        return y.contiguous(memory_format=torch.channels_last) if x.stride(1) == 1 else y
-    # That product takes twice as long.
-    patches.channels("input", tuple(x.shape), len(center))
-    kernel = kernel.permute(3, 2, 0, 1).contiguous()
-    return torch.conv2d(x - center[:, None, None], kernel, bias, stride)
+def _apply_patches(geometry: tuple[Any, Any, Any], x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    patches, xp = Patches(*geometry, channels_first=True), namespace_of(x)
+    center, kernel, bias = weights
+    y: Tensor
+    if x.ndim == 4 and torch_private.convolves_exactly(x):  # The product takes twice as long.
+        kernel = kernel.permute(3, 2, 0, 1).contiguous()
+        y = torch.conv2d(patches.centered(xp, x, center), kernel, bias, patches.stride)
+    else:
+        y = patches.apply(xp, x, weights)
+    has_channels_last = x.ndim == 4 and x.stride(1) == 1
+    return y.contiguous(memory_format=torch.channels_last) if has_channels_last else y

@@ -93,3 +93,15 @@ def test_snd_needs_no_int64(rng, monkeypatch):
     )
     expected = bwref.snd(x, lambda batch: oracle.whiten(batch, "zca", epsilon=1e-5), **sizes)
     assert_close(bwref.snd(array_api_strict.asarray(x), "zca", **sizes), expected, 1e-9)
+
+
+def test_integers_become_the_default_floating_point_of_their_device(rng):
+    devices = array_api_strict.__array_namespace_info__().devices()
+    values = rng.integers(10, size=(30, 3))
+    for device in devices:
+        x = array_api_strict.asarray(values.tolist(), device=device)
+        usual = array_api_strict.asarray(0.0, device=device).dtype
+        for y in (bwref.whiten(x, "zca", epsilon=0), bwref.fit_whitening(x).apply(x)):
+            assert (y.dtype, y.device) == (usual, device)
+            y = y.to_device(devices[0])
+            assert_close(np.asarray(y), oracle.whiten(values, "zca", epsilon=0), 1e-5)

@@ -42,14 +42,19 @@ def uncentred_matrix(x, method, *, epsilon=0.0, ddof=0, shrinkage=None):
 def patches(images, size, stride=1):
     """Of images with their channels last, as (images, rows, columns, values)."""
     images = np.asarray(images, np.float64)
-    tops, lefts = (range(0, side - size + 1, stride) for side in images.shape[1:3])
-    found = [[images[:, i : i + size, j : j + size] for j in lefts] for i in tops]
+    (height, width), (down, across) = np.broadcast_to(size, 2), np.broadcast_to(stride, 2)
+    tops = range(0, images.shape[1] - height + 1, down)
+    lefts = range(0, images.shape[2] - width + 1, across)
+    found = [[images[:, i : i + height, j : j + width] for j in lefts] for i in tops]
     return np.moveaxis(found, 2, 0).reshape(len(images), len(tops), len(lefts), -1)
 
 
-def whiten_patches(images, new, size, stride=1, method="zca-cor", shrinkage=0.1):
+def whiten_patches(images, new, size, stride=1, method="zca-cor", shrinkage=0.1, margins=0):
+    """``margins`` is ((top, bottom), (left, right)), and is filled with each channel's mean."""
     fitted = patches(images, size, stride)
     rows = fitted.reshape(-1, fitted.shape[-1])
+    mean = rows.reshape(-1, new.shape[-1]).mean(axis=0)
+    new = np.pad(new - mean, [(0, 0), *np.broadcast_to(margins, (2, 2)), (0, 0)]) + mean
     return whiten(rows, patches(new, size, stride), method, shrinkage=shrinkage)
 
 

@@ -32,6 +32,13 @@ def bn(xp, covariance):
     return xp.where(xp.eye(size, dtype=covariance.dtype) > 0, gains[..., None], 0.0)
 
 
+def with_arguments(xp, covariance):
+    """Cholesky again, through the optional arguments and with plain numbers."""
+    lower = xp.matrix_transpose(xp.linalg.cholesky(covariance, upper=True))
+    lower = xp.tril(lower, k=-1) + xp.eye(lower.shape[-1]) * lower
+    return xp.linalg.inv(lower) * xp.sqrt(2.0) / xp.exp(xp.log(xp.maximum(2, 1.0)) / 2)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def registered():
     """They exist for the tests of a file that imports this, and for no others."""
@@ -40,6 +47,7 @@ def registered():
     bwref.register_method("own-cd-by-hand", cholesky, cholesky_backward)
     bwref.register_method("own-zca", zca)
     bwref.register_method("own-bn", bn)
+    bwref.register_method("own-arguments", with_arguments)
     yield
     for name in set(METHODS) - before:
         del METHODS[name]
@@ -51,5 +59,6 @@ SAME_AS = {
     "own-zca": "zca",
     "own-zca-cor": "zca-cor",
     "own-bn": "bn",
+    "own-arguments": "cholesky",
 }
 """For each, the oracle's name of the same method."""

@@ -82,6 +82,8 @@ def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
         raise UserError(
             f"training samples have shape {train.x.shape[1:]}, but test samples {test.x.shape[1:]}"
         )
+    if raw.test is not None:
+        _require_the_same_scale(train.x, test.x)
     if unseen := set(test.y.tolist()) - set(classes.tolist()):
         raise UserError(f"the test class {min(unseen)!r} has no training samples")
     train, test = (
@@ -188,6 +190,23 @@ def _require_the_same_columns(train: NDArray[Any], test: NDArray[Any]) -> None:
         raise UserError(
             f"the one-hot training labels have {widths[0]} columns, but the test labels "
             f"{widths[1]}, so a column may not mean the same class in both; encode them together"
+        )
+
+
+def _require_the_same_scale(train: NDArray[Any], test: NDArray[Any]) -> None:
+    """Refuse parts of which only one was scaled, as from 0..255 to 0..1."""
+
+    def sizes(x: NDArray[Any]) -> Any:
+        """The range of most samples' largest magnitudes."""
+        within_sample = tuple(range(1, x.ndim))
+        extremes = np.array([x.min(within_sample), x.max(within_sample)], np.float64)
+        return np.quantile(np.abs(extremes).max(axis=0), [0.05, 0.95])
+
+    first, second = sizes(train), sizes(test)
+    if 0 < 10 * min(first[1], second[1]) < max(first[0], second[0]):
+        raise UserError(
+            f"most training samples reach {first[0]:.3g} to {first[1]:.3g}, but test samples "
+            f"{second[0]:.3g} to {second[1]:.3g}; scale both alike"
         )
 
 

@@ -52,6 +52,9 @@ class DefaultNamespace:
     def shape(self, x: Array) -> tuple[Any, ...]:
         return tuple(x.shape)
 
+    def with_shape(self, x: Array, shape: Sequence[int | None]) -> Array:
+        return x
+
     def array_like(self, value: Any, like: Array) -> Array:
         return self._module.asarray(value, dtype=like.dtype, device=self._device)
 
@@ -98,6 +101,10 @@ class DefaultNamespace:
     def widen(self, x: Array) -> Array:
         dtypes = self._module.__array_namespace_info__().dtypes(device=self._device)
         return self.cast(x, dtypes.get("float64", x.dtype))
+
+    def default_float(self) -> Any:
+        kinds = self._module.__array_namespace_info__().default_dtypes(device=self._device)
+        return kinds["real floating"]
 
     def epsilon(self, x: Array) -> float:
         return float(self.finfo(x.dtype).eps)

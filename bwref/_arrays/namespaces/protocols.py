@@ -82,6 +82,9 @@ class Arithmetic(Standard, Protocol):
     def shape(self, x: Array) -> tuple[Any, ...]:
         """The shape, with a scalar array wherever a length is known only at run time."""
 
+    def with_shape(self, x: Array, shape: Sequence[int | None]) -> Array:
+        """``x``, known to have these lengths. A graph that lacked any checks them as it runs."""
+
     def array_like(self, value: Any, like: Array) -> Array:
         """A number or an array, in the library, device and dtype of ``like``."""
 
@@ -285,6 +288,9 @@ class FullNamespace(Namespace, Protocol):
     def nonzero(self, x: Array, /) -> tuple[Array, ...]: ...
     def var(self, x: Array, /, *, correction: float = 0) -> Array: ...
     def zeros_like(self, x: Array, /) -> Array: ...
+
+    def default_float(self) -> Any:
+        """The floating-point dtype that the library gives a number on this device."""
 
     def rows(self, x: Array, indices: NDArray[Any]) -> Array:
         """The entries of the first axis at ``indices``."""

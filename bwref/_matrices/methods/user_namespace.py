@@ -5,37 +5,64 @@ NumPy also runs on TensorFlow, which lacks that API.
 """
 
 import math
+import numbers
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._matrices.methods import pca
 from bwref._matrices.methods.eigen import WHITENING_FLOOR
 
-_UNCHANGED = ("abs", "exp", "log", "matrix_transpose", "max", "min", "sqrt", "sum", "tril")
-
 
 def user_namespace(xp: Any, covariance: Array, *, separates_ties: bool) -> Any:
-    """The namespace for ``covariance``. `_separated` says why ties may need separating."""
+    """The namespace for ``covariance``. `_separated` says why ties may need separating.
 
-    def where(condition: Array, *choices: Any) -> Any:
-        # TensorFlow would make a float32 of a Python number.
-        arrays = (x if hasattr(x, "shape") else xp.array_like(x, covariance) for x in choices)
-        return xp.where(condition, *arrays)
+    Each function has a signature of its own, so that no argument works on only some libraries.
+    """
+
+    def array(x: Any) -> Any:
+        # TensorFlow would make a float32 of a Python number, and PyTorch refuses one.
+        is_number = isinstance(x, numbers.Real | np.ndarray)
+        return xp.array_like(x, covariance) if is_number else x
+
+    def where(condition: Array, a: Any, b: Any, /) -> Any:
+        return xp.where(condition, array(a), array(b))
+
+    def entrywise(name: str) -> Callable[..., Any]:
+        return lambda x, /: getattr(xp, name)(array(x))
+
+    def over_axes(name: str) -> Callable[..., Any]:
+        return lambda x, /, axis=None, *, keepdims=False: getattr(xp, name)(
+            x, axis=axis, keepdims=keepdims
+        )
+
+    def tril(matrices: Array, /, k: int = 0) -> Any:
+        rows, columns = matrices.shape[-2:]
+        return where(array(np.tri(rows, columns, k)) > 0, matrices, 0.0)
+
+    def cholesky(matrices: Array, /, *, upper: bool = False) -> Any:
+        lower = xp.linalg.cholesky(matrices)
+        return xp.matrix_transpose(lower) if upper else lower
 
     return SimpleNamespace(
-        **{name: getattr(xp, name) for name in _UNCHANGED},
-        eye=lambda size, dtype=None: xp.identity(size, covariance),
+        **{name: entrywise(name) for name in ("abs", "exp", "log", "sqrt")},
+        **{name: over_axes(name) for name in ("max", "min", "sum")},
+        eye=lambda size, /, dtype=None: xp.identity(size, covariance),
         matmul=xp.multi_dot,
-        maximum=lambda a, b: where(a < b, b, a),
-        minimum=lambda a, b: where(a > b, b, a),
+        matrix_transpose=lambda matrices, /: xp.matrix_transpose(matrices),
+        maximum=lambda a, b, /: where(array(a) < array(b), b, a),
+        minimum=lambda a, b, /: where(array(a) > array(b), b, a),
+        tril=tril,
         where=where,
         linalg=SimpleNamespace(
-            cholesky=xp.linalg.cholesky,
-            diagonal=xp.diagonal,
-            eigh=lambda matrices: _eigh(xp, matrices, separates_ties),
-            inv=xp.linalg.inv,
-            trace=lambda matrices: xp.sum(xp.diagonal(matrices), axis=-1),
+            cholesky=cholesky,
+            diagonal=lambda matrices, /: xp.diagonal(matrices),
+            eigh=lambda matrices, /: _eigh(xp, matrices, separates_ties),
+            inv=lambda matrices, /: xp.linalg.inv(matrices),
+            trace=lambda matrices, /: xp.sum(xp.diagonal(matrices), axis=-1),
         ),
     )
 

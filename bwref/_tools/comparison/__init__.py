@@ -16,3 +16,4 @@ from bwref._tools.comparison.grid import (
 from bwref._tools.comparison.luck import PARTS, guessed_error, jackknife_of_mean
 from bwref._tools.comparison.result import RECALIBRATED, Comparison, conclude
 from bwref._tools.comparison.runs import BASELINE, SAMPLE_SIZE, Best, Epoch, Run, Trial
+from bwref._tools.comparison.starting import notes_on_starts, replaces_trained_norms

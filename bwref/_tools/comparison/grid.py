@@ -39,8 +39,8 @@ def checked_candidates(candidates: Any, selector: str) -> dict[str, dict[str, An
     return {name: dict(arguments) for name, arguments in candidates.items()}
 
 
-def as_call(start: str, arguments: Mapping[str, Any]) -> str:
-    """The call of `convert` with these arguments, after a ``start`` such as ``convert(model``.
+def as_call(package: str, arguments: Mapping[str, Any], *, recalibrates: bool = False) -> str:
+    """The call of the ``package``'s `convert` with these arguments, after `recalibrate` if asked.
 
     Data and functions have no short form, so their arguments' names stand for them.
     """
@@ -52,7 +52,10 @@ def as_call(start: str, arguments: Mapping[str, Any]) -> str:
     shown = {
         name: repr(x) if is_plain(x) and name != "data" else name for name, x in arguments.items()
     }
-    return ", ".join([start, *(f"{name}={text}" for name, text in shown.items())]) + ")"
+    given = ", ".join(["model", *(f"{name}={text}" for name, text in shown.items())])
+    return (
+        f"{package}.recalibrate(model, data)\n    " * recalibrates + f"{package}.convert({given})"
+    )
 
 
 def nothing_to_compare(name: str, selector: str) -> ValueError:

@@ -68,10 +68,11 @@ class Comparison:
         at_edge: Whether the factor is the lowest or the highest that was tried.
 
     Too close to call:
-        A lead must exceed the luck of the validation examples and that of the seeds, added in
+        A lead must exceed what the choice of validation examples and of seeds can cause, added in
         squares. The first is two standard errors of the lead, whatever the metric, found by leaving
         out each of 32 parts of the examples in turn. The second is a one-sided t-test at 95%. With
-        one seed it is 5% of the score, or of what a rising score lacks of 1 if that is less.
+        one seed it is 3% of the standard deviation of the examples' scores, which is 0.9 points at
+        an accuracy of 90%. So the score's unit does not matter.
 
     Example:
         >>> import bwkeras, keras, numpy as np

@@ -73,6 +73,8 @@ class Trial:
     """The final score without each part of the validation data, which all runs divide alike."""
     standard_error: float = 0.0
     """That of the final score, for a run that has no ``jackknife``."""
+    examples: int = 0
+    """How many the validation data holds."""
 
     def as_run(self, rate: float) -> Run:
         """``rate`` is the learning rate that the factor multiplies."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,11 @@ from bwref._tools.comparison.runs import BASELINE, Best, Run, Trial, by_factor
 _STUDENT = {2: 2.92, 3: 2.13}
 """Student's t at 95%, one-sided, by the seeds on each side. With more it is about 2."""
 
-_ONE_SEED, _ROUNDING = 0.05, 0.001
-"""Shares of the score: what is allowed for a seed's luck if it is not measured, and the least."""
+_ONE_SEED, _LEAST = 0.03, 0.001
+"""Shares of `deviation`: what is allowed for the seed if only one was run, and with any number."""
+
+_ROUNDING = 1e-6
+"""The share of a score that float32 arithmetic can change."""
 
 
 class Verdict(NamedTuple):
@@ -20,31 +23,48 @@ class Verdict(NamedTuple):
     advice: str
 
 
-def sampling_error(trials: Sequence[Trial], best: Mapping[str, Best], name: str) -> float:
-    """The standard error that the choice of validation examples gives a lead over the baseline.
+def sampling_error(ours: Sequence[Trial], theirs: Sequence[Trial]) -> float:
+    """The standard error that the choice of validation examples gives one norm's lead.
 
     It is the jackknife's, which holds for any metric: how far the lead moves when one part of the
     examples is left out for both norms. Without the parts, the two scores' own errors add up.
     """
+    first, second = (
+        np.mean([trial.jackknife for trial in side], axis=0) for side in (ours, theirs)
+    )
+    if len(leads := first - second) > 1:
+        return _jackknife_error(leads)
+    return math.hypot(*(max(trial.standard_error for trial in side) for side in (ours, theirs)))
+
+
+def deviation(trial: Trial) -> float:
+    """The standard deviation of the examples' scores. It is the yardstick that has no unit.
+
+    For an accuracy of 0.98 it is 0.14, and for one of 98 it is 14.
+    """
+    error = _jackknife_error(trial.jackknife) if len(trial.jackknife) > 1 else trial.standard_error
+    return error * math.sqrt(trial.examples)
+
+
+def _jackknife_error(scores: Any) -> float:
+    return float(np.std(scores)) * math.sqrt(len(scores) - 1)
+
+
+def margin(trials: Sequence[Trial], best: Mapping[str, Best], name: str) -> float:
+    """How far the examples and the seeds alone can move a norm's lead over the baseline."""
+    ours, theirs = best[name], best[BASELINE]
     sides = [
         [trial for trial in trials if (trial.name, trial.factor) == (each, best[each].rate_factor)]
         for each in (name, BASELINE)
     ]
-    ours, theirs = (np.mean([trial.jackknife for trial in side], axis=0) for side in sides)
-    if len(leads := ours - theirs) > 1:
-        return float(np.std(leads)) * math.sqrt(len(leads) - 1)
-    return math.hypot(*(max(trial.standard_error for trial in side) for side in sides))
-
-
-def margin(ours: Best, theirs: Best, rises: bool, sampling: float) -> float:
-    """How far apart two scores can be by the luck of the examples and of the seeds."""
-    # An accuracy of 0.98 has only 0.02 left to gain.
-    scale = min(abs(theirs.score), abs(1 - theirs.score)) if rises else abs(theirs.score)
+    # A side that is far off has a large deviation, which must not excuse it.
+    scale = min(max(map(deviation, side)) for side in sides)
+    fixed = math.hypot(2 * sampling_error(*sides), _ROUNDING * theirs.score)
     if ours.spread is None or theirs.spread is None:
-        return math.hypot(2 * sampling, _ONE_SEED * scale)
+        return math.hypot(fixed, _ONE_SEED * scale)
     error = math.sqrt(ours.spread**2 / ours.seeds + theirs.spread**2 / theirs.seeds)
     student = _STUDENT.get(min(ours.seeds, theirs.seeds), 2)
-    return math.hypot(2 * sampling, student * error, _ROUNDING * scale)
+    return math.hypot(fixed, student * error, _LEAST * scale)
 
 
 def judge(trials: Sequence[Trial], best: Mapping[str, Best], metric: str, rises: bool) -> Verdict:
@@ -64,7 +84,7 @@ def judge(trials: Sequence[Trial], best: Mapping[str, Best], metric: str, rises:
         return Verdict(name, f"Use {name} {_at(ours)}: batch normalization diverged at every rate.")
 
     lead = sign * (ours.score - theirs.score)
-    noise = margin(ours, theirs, rises, sampling_error(trials, best, name))
+    noise = margin(trials, best, name)
     facts = (
         f"{metric} is {ours.score:.4g} with {name} and {theirs.score:.4g} with "
         f"{'' if theirs.at_edge else 'tuned '}batch norm, and a step takes "

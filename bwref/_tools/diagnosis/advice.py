@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bwref._batch.defaults import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
+from bwref._tools.diagnosis.conditioning import Conditioning
 
 MAX_NOISE = 0.35
 MIN_CONDITION = 4
+
+_REDUNDANT = 1.5
+"""Standardized features have this variance along their axes if they span two thirds as many."""
 
 
 def rule(max_noise: float, max_group_size: int | None) -> str:
@@ -45,16 +49,19 @@ def judged(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def suggest(
-    candidates: Sequence[Candidate], standardized_condition: float, *, feels_dropout: bool
+    candidates: Sequence[Candidate], standardized: Conditioning, *, feels_dropout: bool
 ) -> Suggestion:
     if feels_dropout:
         return Suggestion("bn", 1, "whitening would amplify the shift that dropout causes")
-    if standardized_condition < MIN_CONDITION:
+    is_redundant = standardized.mean_variance >= _REDUNDANT
+    if standardized.condition < MIN_CONDITION and not is_redundant:
         return Suggestion("bn", 1, "the features are hardly correlated")
+    start = "the features are redundant, " if is_redundant else ""
     own = [each for each in judged(candidates) if each.group_size <= DEFAULT_GROUP_SIZE]
     quiet = [each for each in own if each.relative_snd <= MAX_NOISE]
     if not quiet:
-        return Suggestion("bn", 1, "even the smallest groups are too noisy at this batch size")
+        reason = "even the smallest groups are too noisy at this batch size"
+        return Suggestion("bn", 1, f"{start}but {reason}" if start else reason)
     best = max(quiet, key=lambda each: each.group_size)
     reason = "these groups are quiet enough" if best is own[-1] else "larger groups are too noisy"
-    return Suggestion(best.method, best.group_size, reason)
+    return Suggestion(best.method, best.group_size, f"{start}and {reason}" if start else reason)

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._analysis.snd import disturbance
-from bwref._analysis.spectrum import eigenvalues
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, namespace_of
-from bwref._tools.diagnosis import advice, staleness
+from bwref._tools.diagnosis import advice, conditioning, staleness
 from bwref._tools.diagnosis.advice import Candidate, Suggestion
 from bwref._tools.diagnosis.observer import Observer
 
@@ -54,8 +53,11 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
     whitening, moving_variance = norm.whitening()[: groups.count], norm.variance()
     right = staleness.right_whitening(norm, groups, observer.moments)
 
-    before = _spectrum_of(covariance, observer.rounding, mean)
+    halves = [each.covariance[0] for each in observer.halves.values()]
+    before = conditioning.measure(covariance, halves, rounding=observer.rounding, mean=mean)
     whitened = _transformed(groups, whitening, covariance)
+    whitened_halves = [_transformed(groups, whitening, each) for each in halves]
+    after = conditioning.measure(whitened, whitened_halves, most_axes=before.rank)
     if moving_variance is None:
         # Only G was averaged, so compare the output's variance with what the right G would give.
         shift = _shift(np.diag(whitened), np.diag(_transformed(groups, right, covariance)))
@@ -72,8 +74,9 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
         for key, outputs in observer.outputs.items()
     )
     samples = float(np.mean(observer.samples))
-    standardized = _spectrum_of(
-        covariance / np.sqrt(np.outer(variance, variance)), observer.rounding
+    units = np.sqrt(np.outer(variance, variance))
+    standardized = conditioning.measure(
+        covariance / units, [each / units for each in halves], rounding=observer.rounding
     )
     return LayerReport(
         name=name,
@@ -82,18 +85,16 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
         features=observer.features,
         samples=samples,
         samples_per_feature=samples / observer.features,
-        rank=len(before),
-        condition_before=_condition(before),
-        condition_after=_condition(_spectrum_of(whitened)[: len(before)]),
+        rank=before.rank,
+        condition_before=before.condition,
+        condition_after=after.condition,
         variance_shift=shift,
         mean_shift=stale.mean,
         matrix_shift=stale.matrix,
         dropout_shift=dropout_shift,
         shift_cause=cause if shift > SHIFT_LIMIT or stale.flagged else None,
         candidates=candidates,
-        suggestion=advice.suggest(
-            candidates, _condition(standardized), feels_dropout=feels_dropout
-        ),
+        suggestion=advice.suggest(candidates, standardized, feels_dropout=feels_dropout),
     )
 
 
@@ -102,18 +103,6 @@ def _transformed(groups: Groups, whitening: Array, covariance: Array) -> Any:
     return groups.apply(
         _xp, whitening, _xp.matrix_transpose(groups.apply(_xp, whitening, covariance))
     )
-
-
-def _spectrum_of(
-    covariance: NDArray[Any], rounding: float = 2.0**-23, mean: Any = 0.0
-) -> NDArray[Any]:
-    """The eigenvalues that are more than rounding errors, from the largest down."""
-    values = eigenvalues(_xp, covariance, rounding, mean)
-    return np.asarray(values[values > 0])
-
-
-def _condition(positive: NDArray[Any]) -> float:
-    return float(positive[0] / positive[-1]) if len(positive) else 1.0
 
 
 def _shift(first: NDArray[Any], second: NDArray[Any]) -> float:

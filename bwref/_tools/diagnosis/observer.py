@@ -52,6 +52,8 @@ class Observer:
         self.samples: list[int] = []
         self.moments: Any = None
         """The `Moments` of all batches with dropout off, as one group."""
+        self.halves: dict[int, Moments] = {}
+        """Those of two parts of these batches that share no example."""
         self.means: list[NDArray[Any]] = []
         """Each of those batches' own mean."""
         self.moments_with_dropout: Moments | None = None
@@ -62,8 +64,8 @@ class Observer:
         self._probes: NDArray[Any] | None = None
         self._finite = True
 
-    def add(self, inputs: Any, mask: Any, *, with_dropout: bool) -> None:
-        """Take in a batch, as the framework's tensors."""
+    def add(self, inputs: Any, mask: Any, *, with_dropout: bool, half: int | None) -> None:
+        """Take in a batch, as the framework's tensors. It joins one of the `halves`, or none."""
         x, kept = self._by_position(inputs, mask)
         rows = x[..., : self.width][kept]
         self._finite &= bool(np.isfinite(rows).all())
@@ -77,6 +79,8 @@ class Observer:
             return
         new = moments(fresh, group_size=None)
         self.moments = _merged(self.moments, new)
+        if half is not None:
+            self.halves[half] = _merged(self.halves.get(half), new)
         self.means.append(new.mean)
         if self._probes is None:
             self._probes = self._some(rows[: max(1, of_probes)], _PROBES)

@@ -49,7 +49,8 @@ class Report:
         samples: The unmasked feature vectors in a batch.
         samples_per_feature: That number over ``features``.
         rank: Of the input's covariance. It cannot exceed the number of samples seen.
-        condition_before: The input's condition number, within that rank.
+        condition_before: The input's condition number, within that rank. The axes are found in
+            half of the examples and measured in the other half, so that chance does not inflate it.
         condition_after: The output's, before scale and shift.
         variance_shift: ``max(real / moving, moving / real)`` of the total variance, with dropout
             off. A layer that averages G is compared by its output's variance.

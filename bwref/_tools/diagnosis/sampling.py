@@ -61,10 +61,12 @@ def diagnose(
         if key not in observers:
             norm = adapter.view(norms[path])
             observers[key] = Observer(norm, rounding(x.dtype), probes, num_batches, rng)
-        observers[key].add(x, mask, with_dropout=with_dropout)
+        observers[key].add(x, mask, with_dropout=with_dropout, half=part)
 
     with adapter.watching(norms, observe):
-        for rows in _batches(rng, total, batch_size, probes, count):
+        for index, rows in enumerate(_batches(rng, total, batch_size, probes, count)):
+            has_repeats = probes + (index + 1) * (batch_size - probes) > total
+            part = None if has_repeats else index % 2
             for with_dropout in (False, True):
                 calls.clear()
                 run(rows, with_dropout)

@@ -1,6 +1,7 @@
 """`compare` for PyTorch modules: checking the arguments, and joining the parts."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,7 +46,8 @@ def compare(
             is scored there too, which gives the steps and seconds to batch norm's best.
         evaluate: ``evaluate(copy)`` returns the validation score. It is called in ``eval()`` and
             without gradients. Best is a tensor with a score for each example, whose mean counts,
-            since the luck of the examples can then be measured. For one number it is estimated.
+            since its sampling error can then be measured. For one number that is estimated: as an
+            accuracy's for a share or a percentage of the examples, and otherwise as a loss's.
         data: Training inputs, as for `recalibrate`. Each score is taken with the statistics of the
             first 4,096 examples, so shuffle a ``DataLoader``. Frozen norms keep theirs.
         mode: ``"max"`` if a higher score is better, or ``"min"``.
@@ -64,9 +66,12 @@ def compare(
         A `bwkeras.Comparison`, which prints as a table, shows in a notebook, plots and saves.
 
     How it runs:
+        - A candidate that replaces trained norms is converted with ``data``, from a recalibrated
+          copy, so that it starts from the same predictions. Otherwise it gets the default layer.
         - Steps and rates are read from your ``torch.optim`` optimizers, and the seconds include all
           that ``train`` does.
-        - A ``train`` that ignores the factor, or optimizes the original's parameters, is refused.
+        - A ``train`` that ignores the factor, or does not train its copy, is refused. So is an
+          ``evaluate`` that does not run its copy.
         - ``data`` and the score before training must be finite.
 
     Example:
@@ -98,15 +103,32 @@ def compare(
     rates: dict[float, set[float]] = {}  # those of batch norm's runs, by their factor
 
     with seeded(0):
-        starts = _starting_points(module, candidates)
-        scorer = Scorer(evaluate, first_batches(module, data, comparison.SAMPLE_SIZE))
+        sample = first_batches(module, data, comparison.SAMPLE_SIZE)
+        scorer = Scorer(evaluate, sample)
+        trained = {
+            name: {"data": sample, **arguments}
+            for name, arguments in candidates.items()
+            if comparison.replaces_trained_norms(TorchAdapter(module), arguments)
+        }
+        # Every run trains a copy of one of these.
+        starts = {BASELINE: tree.rebuilt(module, {}), **_converted(module, candidates | trained)}
     with left_unchanged(module):
         for start in starts.values():
             scorer.check(start, recalibratable(start))
 
+        unmatched = dict(trained)
+
         def run(trial: Trial, report: Callable[[Epoch], None]) -> None:
             training = Training(module, starts[trial.name])
             training.run(train, scorer, trial, report)
+            if unmatched:
+                # The colorings must match the statistics that training goes by. Only this first
+                # run, which is batch norm's, shows which norms the loop keeps frozen.
+                with seeded(0), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # The first conversion gave them all.
+                    source = _recalibrated(module, training.moved_norms(), scorer)
+                    starts.update(_converted(source, unmatched))
+                unmatched.clear()
             if trial.name == BASELINE and training.rates and trial.factor not in rates:
                 if training.rates in rates.values():
                     raise ValueError(
@@ -130,8 +152,8 @@ def compare(
     has_curves = any(len(trial.epochs) > 1 for trial in trials)
     notes = {
         comparison.RECALIBRATED: True,
-        "`evaluate` gives one number, so the luck of the examples is only estimated from how many "
-        "there are. Return a score for each example to have it measured.": any(
+        "`evaluate` gives one number, so its sampling error is only estimated from the number of "
+        "examples. Return a score for each example to have it measured.": any(
             trial.standard_error for trial in trials
         ),
         "Each run was scored only once. For the steps and seconds to bn's best, `train` must "
@@ -151,11 +173,12 @@ def compare(
         max_extra_rates=max_extra_rates,
         notes=[
             *advice_on_pixels(TorchAdapter(module)),
+            *comparison.notes_on_starts(trained),
             *(note for note, applies in notes.items() if applies),
         ],
         calls={
-            name: comparison.as_call("bwref.torch.convert(model", x)
-            for name, x in candidates.items()
+            name: comparison.as_call("bwref.torch", arguments, recalibrates=name in trained)
+            for name, arguments in (candidates | trained).items()
         },
     )
     if has_curves:
@@ -164,14 +187,19 @@ def compare(
     return replace(result, best={name: replace(x, **unseen) for name, x in result.best.items()})
 
 
-def _starting_points(module: nn.Module, candidates: Mapping[str, Any]) -> dict[str, nn.Module]:
-    """The module with each norm. Every run trains a copy of one."""
-    adapter, starts = TorchAdapter(module), {BASELINE: tree.rebuilt(module, {})}
+def _converted(module: nn.Module, candidates: Mapping[str, Any]) -> dict[str, nn.Module]:
+    adapter, copies = TorchAdapter(module), {}
     for name, arguments in candidates.items():
-        starts[name] = convert(module, **arguments)
-        if len(TorchAdapter(starts[name]).batch_norms()) == len(adapter.batch_norms()):
+        copies[name] = convert(module, **arguments)
+        if len(TorchAdapter(copies[name]).batch_norms()) == len(adapter.batch_norms()):
             raise comparison.nothing_to_compare(name, adapter.selector)
-    return starts
+    return copies
+
+
+def _recalibrated(module: nn.Module, paths: Iterable[str], scorer: Scorer) -> nn.Module:
+    copy: nn.Module = tree.rebuilt(module, {})
+    scorer.recalibrate(copy, {path: x for path, x in recalibratable(copy).items() if path in paths})
+    return copy
 
 
 def _without_repeats(trials: Sequence[Trial]) -> Sequence[Trial]:

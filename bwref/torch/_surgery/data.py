@@ -108,7 +108,13 @@ def _has_rows(x: Any) -> bool:
 
 
 def _unwrapped(module: nn.Module) -> Any:
-    return module if (inside := wrapped(module)) is None else _unwrapped(inside)
+    """The module whose ``forward`` tells the arguments: a wrapper's takes ``*args, **kwargs``."""
+    inside, children = wrapped(module), list(module.children())
+    kinds = [each.kind for each in inspect.signature(module.forward).parameters.values()]
+    passes_all_on = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    if inside is None and passes_all_on and len(children) == 1:
+        inside = children[0]
+    return module if inside is None else _unwrapped(inside)
 
 
 def _warn_if_batches(data: tuple[Any, ...], taken: int) -> None:

@@ -1,6 +1,5 @@
 """`Whitening` and `PatchWhitening`, written as graphs of PyTorch's own operations."""
 
-import operator
 from collections.abc import Callable
 from functools import reduce
 from types import SimpleNamespace
@@ -20,8 +19,14 @@ from bwref.torch._surgery.norms import to_numpy
 _LONG = 2**23
 """Near a mean this large, float32 cannot hold every integer."""
 
+
+def _exact_product(rows: Any, matrix: Any) -> Any:
+    """``rows @ matrix``. Autocast would round the factors, but leaves in-place operations alone."""
+    return rows.new_zeros((rows.size(0), matrix.size(1))).addmm_(rows, matrix)
+
+
 _GRAPH_NAMESPACE: Any = SimpleNamespace(
-    multi_dot=lambda *factors: reduce(operator.matmul, factors), matrix_transpose=torch.t
+    multi_dot=lambda *factors: reduce(_exact_product, factors), matrix_transpose=torch.t
 )
 """As much of a namespace as the linear maps use, for the values of a graph."""
 
@@ -41,20 +46,22 @@ def can_merge(module: Any, follower: Any) -> bool:
     """Whether these are a `PatchWhitening` and a convolution that together are one convolution."""
     if not (isinstance(module, PatchWhitening) and type(follower) is nn.Conv2d):
         return False
+    if module.padding != (0, 0) and not follower.kernel_size == follower.stride == (1, 1):
+        return False
     unpadded = ("valid", (0, 0), "same") if follower.kernel_size == (1, 1) else ("valid", (0, 0))
     return follower.padding in unpadded and follower.groups == 1 and not tree.extras(follower)
 
 
 def convolution(module: Any, follower: Any = None) -> fx.GraphModule:
     """For a `PatchWhitening`, and the ``follower`` too if there is one."""
-    whole = Convolution(to_numpy(module.kernel), to_numpy(module.bias), (module.stride,) * 2)
+    whole = Convolution(to_numpy(module.kernel), to_numpy(module.bias), module.stride)
     if follower is not None:
         kernel = to_numpy(follower.weight).transpose(2, 3, 1, 0)
         bias = np.zeros(follower.out_channels) if follower.bias is None else to_numpy(follower.bias)
         whole = whole.then(Convolution(kernel, bias, follower.stride), follower.dilation)
     height, width, inputs, outputs = whole.kernel.shape
     # Built without values, so that no random numbers are drawn.
-    conv = nn.Conv2d(inputs, outputs, (height, width), whole.strides, device="meta")
+    conv = nn.Conv2d(inputs, outputs, (height, width), whole.strides, module.padding, device="meta")
     conv.weight, conv.bias = (
         nn.Parameter(module.kernel.new_tensor(np.ascontiguousarray(values)), requires_grad=False)
         for values in (whole.kernel.transpose(3, 2, 0, 1), whole.bias)
@@ -75,8 +82,9 @@ def product(module: Any) -> fx.GraphModule:
     axis = -1 - given.trailing
 
     def apply(x: Any, tensors: list[Any]) -> Any:
-        rows = x.flatten(axis + 1 - len(given.shape), axis).movedim(axis, -1)
-        y: Any = maps.from_arrays(tensors).apply(_GRAPH_NAMESPACE, rows)
+        x = x.flatten(axis + 1 - len(given.shape), axis).movedim(axis, -1)
+        y: Any = maps.from_arrays(tensors).apply(_GRAPH_NAMESPACE, x.reshape(-1, given.features))
+        y = y.view(x.shape[:-1] + (result.features,))  # noqa: RUF005  (A traced shape cannot be unpacked.)
         return y.movedim(-1, axis).unflatten(axis, result.shape).contiguous()
 
     return _centered(offsets, {name: x.clone() for name, x in parts.items()}, apply)

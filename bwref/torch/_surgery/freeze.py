@@ -44,17 +44,19 @@ def freeze(
 
         `Whitening` and `PatchWhitening` each become a ``GraphModule`` that subtracts the mean, and
         then multiplies or runs a ``Conv2d``. The latter takes in a ``Conv2d`` that directly follows
-        and alone reads it, unless that one pads or has groups. Unlike the originals, they lose
-        precision under autocast or a later ``.half()``.
+        and alone reads it, unless that one pads or has groups. After a padded `PatchWhitening` it
+        must be 1 × 1, with a stride of 1. Autocast rounds that convolution as it does any other,
+        and leaves `Whitening`'s product in float32.
 
     Back to batch norm:
         With ``to="batch_norm"``, the layer before takes on the mixing of the features, and a batch
         norm does the rest. That is the one that `convert` replaced, with its class and settings, so
         the original class loads the ``state_dict`` strictly and predicts the same. A module that
         was built by hand becomes a stock batch norm with the same arguments. A module that cannot
-        be merged is refused by name, and so is one with tied parameters. The new running variances
-        are estimates, which matters only in further training. `Whitening` and `PatchWhitening`
-        stay as they are.
+        be merged is refused by name, and so is one with tied parameters. A norm that has not
+        trained since `convert` gets all its old numbers back. Another's running variances are
+        estimates, which matters only in further training. `Whitening` and `PatchWhitening` stay as
+        they are.
 
     Limits:
         ``forward`` is read with ``torch.fx``, and what is merged is confirmed by a run on ``data``
@@ -153,7 +155,7 @@ def _for_fitted(path: str, first: Any, last: Any, check: bool) -> tuple[nn.Modul
     if isinstance(first, Whitening):
         new, gain, side = fitted.product(first), 0.0, 1
     elif last is first:
-        new, side = fitted.convolution(first), first.kernel_size
+        new, side = fitted.convolution(first), max(first.kernel_size)
         gain = kernel_gain(norms.to_numpy(first.kernel))  # A GPU's convolution may round to TF32.
     else:
         new, gain = fitted.convolution(first, last), kernel_gain(norms.to_numpy(last.weight), 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bwref._tools.affine import split_into
+from bwref._tools.affine import gets_weights_back, split_into, weights_of
 from bwref.torch._module import BatchWhitening
 from bwref.torch._surgery import norms, stock, tree
 from bwref.torch._surgery.pairing import Pairing
@@ -46,9 +46,14 @@ def changes(
     if tied.intersection(standard.parameters(recurse=False)):
         raise refusal("It would share a parameter with another module.")
 
-    standard = _blank_copy(standard, norm, tree.typical_tensor(source or module))
-    mixing = split_into(norms.TorchNorm(standard), norms.TorchNorm(norm))
-    standard.num_batches_tracked.copy_(norm.num_batches_tracked)
+    before, standard = standard, _blank_copy(standard, norm, tree.typical_tensor(source or module))
+    view, whitening = norms.TorchNorm(standard), norms.TorchNorm(norm)
+    had_weights = _REPLACED in vars(norm) and not getattr(before.running_mean, "is_meta", True)
+    if had_weights and gets_weights_back(view, weights_of(norms.TorchNorm(before)), whitening):
+        mixing, count = None, before.num_batches_tracked
+    else:
+        mixing, count = split_into(view, whitening), norm.num_batches_tracked
+    standard.num_batches_tracked.copy_(count)
     # `convert` made a chain of a norm that has an activation inside.
     old = module.get_submodule(path.rpartition(".")[0]) if norms.steps_after(standard) else norm
     if mixing is None:

@@ -20,11 +20,12 @@ from bwref.torch._surgery.data import Arguments
 
 
 class Score(NamedTuple):
-    """A score, and what tells of the luck of its examples: one of `Trial`'s two fields for that."""
+    """A score, and the fields of `Trial` that tell of its sampling error."""
 
     value: float
     jackknife: tuple[float, ...] = ()
     standard_error: float = 0.0
+    examples: int = 0
 
 
 class Scorer:
@@ -36,7 +37,7 @@ class Scorer:
     def check(self, module: nn.Module, recalibrated: Mapping[str, Any]) -> None:
         """Find before any training what is wrong with the data or with ``evaluate``."""
         with seeded(0), at_inference(module):
-            self._recalibrate(module, recalibrated)
+            self.recalibrate(module, recalibrated)
             if not math.isfinite(self._score(module).value):
                 raise ValueError(
                     "`evaluate` gives NaN or infinity before any training. Look for those in the "
@@ -48,12 +49,12 @@ class Scorer:
         # With one seed, a loader that shuffles gives every run the examples in the same order.
         with seeded(0), at_inference(module):
             try:
-                self._recalibrate(module, recalibrated)
+                self.recalibrate(module, recalibrated)
             except pooling.NotFiniteError:  # It passed `check`, so the weights are to blame.
                 return Score(math.nan)
             return self._score(module)
 
-    def _recalibrate(self, module: nn.Module, chosen: Mapping[str, Any]) -> None:
+    def recalibrate(self, module: nn.Module, chosen: Mapping[str, Any]) -> None:
         if not chosen:
             return
         adapter, like = TorchAdapter(module), tree.typical_tensor(module)
@@ -78,8 +79,8 @@ class Scorer:
             return Score(math.nan)
         mean = float(scores.mean())
         if len(scores) > 1:
-            return Score(mean, jackknife=comparison.jackknife_of_mean(scores))
-        return Score(mean, standard_error=comparison.guessed_error(mean, seen))
+            return Score(mean, jackknife=comparison.jackknife_of_mean(scores), examples=len(scores))
+        return Score(mean, standard_error=comparison.guessed_error(mean, seen), examples=seen)
 
 
 def _as_array(result: Any) -> Any:

@@ -50,7 +50,8 @@ def merged(layer: Any, affine: Affine) -> nn.Module:
     # `empty_like` keeps the memory format.
     kernel_tensor = torch.empty_like(weight).copy_(_tensor(kernel, weight))
     new.weight = nn.Parameter(kernel_tensor, weight.requires_grad)
-    new.bias = nn.Parameter(_tensor(bias, weight), weight.requires_grad)
+    learns = (weight if layer.bias is None else layer.bias).requires_grad
+    new.bias = nn.Parameter(_tensor(bias, weight), learns)
     return new
 
 

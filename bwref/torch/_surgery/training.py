@@ -50,9 +50,12 @@ class Training:
         with seeded(trial.seed), closing(self._epochs(train, trial.factor)) as epochs:
             for steps, seconds, is_finite in epochs:
                 # An accuracy stays finite when the weights do not.
-                score = scorer.score(self._copy, self._moved()) if is_finite else Score(math.nan)
+                score = (
+                    scorer.score(self._copy, self.moved_norms()) if is_finite else Score(math.nan)
+                )
                 report(epoch := Epoch(steps, seconds, score.value))
                 trial.jackknife, trial.standard_error = score.jackknife, score.standard_error
+                trial.examples = score.examples
                 if epoch.diverged:
                     break
         if not trial.epochs:
@@ -100,7 +103,7 @@ class Training:
         """Each parameter's Euclidean length, which shows whether it has changed or overflowed."""
         return [x.detach().abs().float().norm().item() for x in self._copy.parameters()]
 
-    def _moved(self) -> dict[str, Any]:
+    def moved_norms(self) -> dict[str, Any]:
         """The norms whose statistics training has moved. The others are frozen, by any means."""
         before = recalibratable(self._start)
         return {

@@ -11,7 +11,7 @@ import pytest
 import bwkeras
 from bwkeras._comparison import contender, feeds, scoring
 from tests.keras.surgery.backends import also_on, cases, everywhere
-from tests.support.harness import BACKEND
+from tests.support.harness import BACKEND, to_numpy
 from tests.support.oracle import assert_close
 
 ZCA = {"zca": {"method": "zca"}}
@@ -348,7 +348,8 @@ def test_the_scores_without_each_part_of_the_examples(size):
     rows = np.arange(64).reshape(2, 32).T.reshape(-1, 2)
     batches = {1: np.arange(64)[:, None], 8: rows.reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8)}
     batches = [(x[each], y[each]) for each in batches.get(size, [np.arange(64)])]
-    found = scoring.jackknife(model, "rmse", batches, len(batches))
+    found, examples = scoring.jackknife(model, "rmse", batches, len(batches))
+    assert examples == 64
     assert_close(found, [np.sqrt(np.mean(np.delete(y, part) ** 2)) for part in rows], 1e-5)
 
 
@@ -460,3 +461,17 @@ def test_ends_will_not_pass_over_a_last_norm_that_cannot_be_replaced():
     model.compile("sgd", "mse")
     with pytest.raises(ValueError, match="hidden"):
         compare(model, problem(0), candidates="ends")
+
+
+def test_a_trained_model_starts_every_norm_from_its_predictions():
+    x, y = data = problem(0.9)
+    stack = [keras.Input((2,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+    model = keras.Sequential(stack)
+    model.compile(keras.optimizers.SGD(0.3), "mse")
+    model.fit(x, y, batch_size=ROWS, epochs=20, verbose=0)  # Its moving statistics still lag.
+    expected = np.mean((to_numpy(model(x, training=True)) - y) ** 2)
+    candidates = {"default": {}, "plain": {"recovery": "scale_shift"}}
+    result = compare(model, data, epochs=1, rate_factors=[1e-6], candidates=candidates)
+    assert [run.scores[0] for run in result.runs[:2]] == pytest.approx([expected] * 2, rel=1e-3)
+    assert "default was converted with `data`" in result.notes[-2]
+    assert "plain do not keep its predictions" in result.notes[-1]

@@ -296,3 +296,11 @@ class TestNpz:
 def test_a_name_with_a_tilde_that_is_no_user():
     with pytest.raises(UserError, match="is not an existing path"):
         load("~no-such-user.npz")
+
+
+@pytest.mark.parametrize("scaled", ["x_train", "x_test"])
+def test_splits_of_which_only_one_was_scaled_are_refused(rng, tmp_path, scaled):
+    x, y = rng.integers(256, size=(20, 4, 4), dtype="uint8"), np.arange(20) % 2
+    arrays = {"x_train": x, "y_train": y, "x_test": x, "y_test": y}
+    np.savez(tmp_path / "data.npz", **{**arrays, scaled: x / 255})
+    refused(tmp_path / "data.npz", "scale both alike")

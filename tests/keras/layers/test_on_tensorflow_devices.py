@@ -8,6 +8,7 @@ import tensorflow as tf
 from bwkeras._backends.tensorflow_namespace import TensorFlowNamespace, _have_tf32
 from bwkeras.layers import BatchWhitening, InstanceWhitening, Whitening
 from tests.keras.surgery.test_export import LITERT, run_litert
+from tests.support import on_tensorflow as native
 from tests.support import oracle
 from tests.support.oracle import assert_close
 
@@ -42,6 +43,25 @@ def test_a_tpu_gets_a_warning_until_it_multiplies_in_float32(monkeypatch):
         BatchWhitening()(x, training=True)
     monkeypatch.setattr(tf.config.experimental, "tensor_float_32_execution_enabled", lambda: False)
     BatchWhitening()(x, training=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_compiled_step_on_a_tpu_asks_for_float32_in_every_product(rng, monkeypatch, axis):
+    pretend(monkeypatch, "TPU")
+    x, dy = np.float32(oracle.correlated(rng, (2, 8, 6, 6)))
+    layer = BatchWhitening(axis, shrinkage=0)
+    layer.build(x.shape)
+
+    def loss(x):
+        return tf.reduce_sum(dy * (y := layer(x, training=True))), y
+
+    step = native.compiled(lambda x: native.gradients(loss, x, []), "xla")
+    program = step.experimental_get_compiler_ir(x := tf.constant(x))("hlo")
+    products = [line for line in program.splitlines() if " dot(" in line]
+    assert {"operand_precision={highest,highest}" in line for line in products} == {True}
+    assert_close(step(x)[0], oracle.whiten(x.numpy(), "itn-cor", axis=axis), 1e-4)
 
 
 @pytest.mark.parametrize(("versions", "expected"), [([7], False), ([8], True), ([6, 9], True)])
@@ -88,7 +108,7 @@ def operations_of(layer, shape, **options):
 def test_the_host_decides_whether_a_batch_is_too_small(monkeypatch):
     pretend(monkeypatch, "GPU")
     layer = BatchWhitening(shrinkage=0)
-    [choice] = [op for op in operations_of(layer, (None, 8)) if op.type == "If"]
+    [choice] = [op for op in operations_of(layer, (None, 8)) if op.type == "Case"]
     pending = [choice]
     while pending:
         op = pending.pop()
@@ -109,3 +129,13 @@ def test_zca_of_a_huge_group_is_not_a_long_chain_of_products_under_xla():
         BatchWhitening(method="zca", group_size=None), (4096, 2048), jit_compile=True
     )
     assert len([op for op in found if "MatMul" in op.type or "Dot" in op.type]) < 20
+
+
+@pytest.mark.parametrize("settings", [{}, {"method": "zca"}])
+def test_a_trace_for_an_unknown_batch_size_can_be_compiled_later(rng, settings):
+    layer, x = BatchWhitening(**settings), rng.normal(size=(30, 4)).astype("float32")
+    layer.build(x.shape)
+    spec = [tf.TensorSpec((None, 4))]
+    step = tf.function(lambda x: layer(x, training=True), input_signature=spec)
+    expected = step(x)
+    assert_close(tf.function(lambda x: step(x), jit_compile=True)(x), expected, 1e-4)

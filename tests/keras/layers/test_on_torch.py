@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import bwkeras
 from bwkeras import freeze
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle, replicas
@@ -118,3 +119,24 @@ def test_freeze_allows_for_a_gpus_convolutions_in_tf32(monkeypatch, rng):
     frozen = freeze(model, data=x)
     assert not any(isinstance(layer, BatchWhitening) for layer in frozen.layers)
     assert_close(frozen(x).detach(), model(x).detach(), 1e-2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        bwkeras.layers.BatchWhitening,
+        bwkeras.layers.InstanceWhitening,
+        bwkeras.layers.SwitchableWhitening,
+        lambda: bwkeras.layers.GroupWhitening(2),
+        lambda: bwkeras.layers.PatchWhitening(2),
+        bwkeras.layers.Whitening,
+    ],
+)
+def test_a_host_tensor_moves_to_the_weights(make):
+    x = torch.randn(8, 5, 5, 4)
+    with keras.device("meta"):
+        layer = make()
+        layer.build(x.shape)
+        if hasattr(layer, "adapt"):
+            layer._count.is_set = True  # The meta device can hold no statistics.
+        assert layer(x, training=True).is_meta

@@ -43,6 +43,39 @@ def test_values_and_gradient_for_any_image_size(rng, x, mode):
     assert len(step.d_weights) == 1  # the Dense layer's
 
 
+# The images are 6 × 7, and "same" puts an odd pixel at the end.
+PADDED = [
+    ((3, 2), 1, ((1, 1), (0, 1))),
+    (3, 2, ((0, 1), (1, 1))),
+    ((1, 4), (2, 3), ((0, 0), (1, 2))),
+]
+
+
+@pytest.mark.parametrize(("size", "strides", "margins"), PADDED)
+def test_it_pads_as_a_convolution_does(x, size, strides, margins, mode):
+    far = x + np.float32(1000)
+    layer = adapted(far, size, strides, "same")
+    expected = whiten_patches(far, far, size, strides, margins=margins)
+    conv = keras.layers.Conv2D(expected.shape[-1], size, strides, "same")
+    assert layer.compute_output_shape(x.shape) == conv.compute_output_shape(x.shape)
+    # The harness traces for an output with the input's number of channels.
+    model = model_of(layer, keras.layers.Lambda(lambda y: y[..., :3]))
+    step = run(model, far, expected[..., :3], mode, shape=(None, None, None, 3))
+    assert_close(step.y, expected[..., :3], 1e-5)
+    again = PatchWhitening.from_config(layer.get_config())
+    again.set_weights(layer.get_weights())
+    assert_close(to_numpy(again(far)), expected, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("side", "count"), [(1, 1), (2, 2)])
+def test_a_padded_layer_freezes(rng, x, side, count):
+    model = model_of(adapted(x, 3, 2, "same"), conv := keras.layers.Conv2D(4, side))
+    y = whiten_patches(x, x, 3, 2, margins=PADDED[1][2])
+    expected = model_of(conv, shape=(None, None, 27)).predict_on_batch(y)
+    assert frozen_kinds(model, x, expected) == ["Normalization", *["Conv2D"] * count]
+
+
 def test_channels_first(x):
     moved = np.moveaxis(x, 3, 1)
     layer = adapted(moved, 2, method="pca", shrinkage=0.1, data_format="channels_first")
@@ -151,7 +184,8 @@ def test_refusals(x):
         (lambda: model_of(PatchWhitening(2), shape=(6, 6)), "must have the shape"),
         (lambda: model_of(PatchWhitening(2), shape=(6, 6, None)), "must have the shape"),
         (lambda: model_of(PatchWhitening(7), shape=(6, 6, 3)), "at least 7"),
-        (lambda: PatchWhitening(2, (1, 1)), "`strides`"),
+        (lambda: PatchWhitening(2, (1, 1, 1)), "`strides`"),
+        (lambda: PatchWhitening(2, padding=1), "`padding`"),
         (lambda: PatchWhitening(2, data_format="NCHW"), "`data_format`"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,5 +1,7 @@
 """`freeze(to="batch_norm")`: the original model loads the result, and predicts the same."""
 
+import cProfile
+import pstats
 from functools import partial
 
 import keras
@@ -7,6 +9,7 @@ import pytest
 from keras import layers
 from keras.layers import BatchNormalization, Dense
 
+import bwkeras
 from bwkeras import convert, freeze
 from bwkeras.layers import BatchWhitening, Uout
 from tests.keras.surgery.backends import also_on, cases
@@ -87,3 +90,66 @@ def after(layer):
 def test_what_cannot_be_restored_is_named(make, words):
     with pytest.raises(ValueError, match=f"'n' cannot become a BatchNormalization.*{words}"):
         restore(make())
+
+
+class Backbone(keras.Model):
+    """A Functional model with a constructor of its own, as KerasHub's are."""
+
+    def __init__(self, **kwargs):
+        inputs = keras.Input((4,))
+        super().__init__(inputs, BatchNormalization(name="n")(Dense(4, name="d")(inputs)), **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:Backbone has a constructor")
+def test_a_file_that_the_original_could_not_load_is_refused(rng, tmp_path):
+    old = scramble(stack((4,), Backbone()), rng)
+    tuned(old, rng).save(tmp_path / "tuned.keras")
+    model, x = keras.saving.load_model(tmp_path / "tuned.keras"), data_for(old, rng)
+    with pytest.raises(ValueError, match=r"plain model of Backbone.*`check=False`"):
+        restore(model)
+    for layer in restore(model, check=False).layers[0].layers[1:]:
+        old.layers[0].get_layer(layer.name).set_weights(layer.get_weights())
+    assert_close(predict(old, x), predict(model, x), 1e-4)
+
+    alone = scramble(Backbone(), rng)
+    assert_ships(tuned(alone, rng), alone, rng, tmp_path)
+
+
+class Task(Backbone):
+    """As KerasHub's, it preprocesses in `predict` and not in `call`."""
+
+    def predict(self, x, **kwargs):
+        return super().predict(x if self.preprocessor is None else self.preprocessor(x), **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:Task has a constructor")
+def test_a_preprocessor_outside_the_graph_is_refused_by_every_tool(rng):
+    model, x = Task(), rng.normal(size=(64, 4))
+    model.preprocessor = layers.Rescaling(1 / 255)
+    model.compile("sgd", "mse")
+    for tool in (
+        convert,
+        freeze,
+        partial(bwkeras.recalibrate, data=x),
+        partial(bwkeras.diagnose, data=x, batch_size=8),
+        partial(bwkeras.compare, data=(x, x), validation_data=(x, x), epochs=1),
+    ):
+        with pytest.raises(ValueError, match="applies its `preprocessor`"):
+            tool(model)
+    model.preprocessor = None
+    assert_close(predict(convert(model, data=x, verbose=False), x), predict(model, x), 1e-4)
+
+
+@pytest.mark.slow
+def test_the_work_grows_with_the_number_of_norms_and_no_faster(rng):
+    def calls(norms):
+        h = inputs = keras.Input((4,))
+        for _ in range(norms):
+            h = BatchNormalization()(Dense(4)(h))
+        model, x = keras.Model(inputs, h), rng.normal(size=(8, 4))
+        with cProfile.Profile() as profile:
+            restore(convert(model, data=x, verbose=False))
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # for the imports
+    assert calls(50) < 11 * calls(5)

@@ -52,6 +52,12 @@ def test_numpy_differentiates_only_by_a_given_backward(rng, dtype, tolerance):
         (("wrong", lambda xp, c: xp.linalg.diagonal(c)), r"Received: \(2, 3, 4\)"),
         (("wrong", lambda xp, c: c > 0), "Received: .* bool"),
         (("wrong", lambda xp, c: c * np.nan), "NaN or infinity"),
+        (("wrong", lambda xp, c: c.mT), r"cannot use `\.mT`"),
+        (("wrong", lambda xp, c: xp.linalg.inv(c).clip(0)), r"cannot use `\.clip`"),
+        (("wrong", lambda xp, c: np.linalg.inv(c)), "cannot use NumPy's functions"),
+        (("wrong", lambda xp, c: (c > 0) * c), "cannot use arithmetic on a comparison"),
+        (("wrong", lambda xp, c: c[..., [0, 1, 2, 3]]), "cannot use an array or a list"),
+        (("wrong", lambda xp, c: c if xp.max(c) > 0 else -c), "cannot use a condition"),
         (("wrong", lambda xp, c: c / xp.sum(c)), "alone than in a stack"),
         (("wrong", cholesky, lambda xp, c, g, d: d[0]), "`backward` must return an array"),
         (("wrong", cholesky, lambda *given: 1.01 * cholesky_backward(*given)), "not the gradient"),
@@ -77,6 +83,25 @@ def test_a_function_that_writes_to_its_argument_spoils_no_statistics(rng):
     x, estimator = oracle.correlated(rng, (20, 3)), bwref.RunningEstimator("halving", momentum=0)
     state = estimator.update(estimator.init(x), x)
     assert_close(state.matrix[0], oracle.covariance_of(x) + 1e-3 * np.eye(3), 1e-10)
+
+
+@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize("floor", [1e-10, 1e-7, 1e3])
+def test_another_threshold_is_another_method(floor, relative):
+    def floored(least):
+        def whitening(xp, covariance):
+            values, vectors = xp.linalg.eigh(covariance)
+            unit = 1e-4 * xp.max(values, axis=-1, keepdims=True) if relative else 1
+            gains = 1 / xp.sqrt(xp.maximum(values, least * unit))
+            return vectors * gains[..., None, :] @ xp.matrix_transpose(vectors)
+
+        return whitening
+
+    name = f"floor-{abs(round(np.log10(floor)))}-{relative}"
+    for _ in range(2):
+        bwref.register_method(name, floored(floor))
+    with pytest.raises(ValueError, match="gives other matrices"):
+        bwref.register_method(name, floored(1e3 * floor))
 
 
 def test_a_rerun_cell_may_register_the_same_matrices_and_add_a_backward(rng):

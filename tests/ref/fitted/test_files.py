@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import zipfile
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -156,3 +157,23 @@ def test_other_files_are_refused(x, path):
             WhiteningTransform.load(path)
     with pytest.raises(FileNotFoundError):
         WhiteningTransform.load(path.with_name("absent"))
+
+
+def test_saving_into_a_missing_folder_names_the_users_path(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        bwref.fit_whitening(np.eye(3)).save(path := tmp_path / "missing" / "whitening.npz")
+    assert caught.value.filename == str(path)
+
+
+def test_a_file_is_never_made_in_a_private_folder(tmp_path, monkeypatch):
+    """On Windows it would inherit that folder's permissions."""
+    modes, savez = [], np.savez
+
+    def spy(file, **arrays):
+        modes.append(Path(file.name).parent.stat().st_mode)
+        savez(file, **arrays)
+
+    monkeypatch.setattr(np, "savez", spy)
+    (ordinary := tmp_path / "ordinary").mkdir()
+    bwref.fit_whitening(np.eye(3)).save(ordinary / "whitening.npz")
+    assert modes == [ordinary.stat().st_mode]

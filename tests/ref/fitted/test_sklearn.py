@@ -144,3 +144,15 @@ def test_a_stream_resumes_from_a_pickle(rng, seen):
         whitener.partial_fit(x[:seen])
     resumed = pickle.loads(pickle.dumps(whitener)).partial_fit(x[seen:])
     assert_close(resumed.transform(x), clone(whitener).fit_transform(x), 1e-10)
+
+
+@pytest.mark.parametrize("method", ["pca", "pca-cor"])
+@pytest.mark.parametrize("count", [None, 3, 0.9])
+def test_it_has_the_attributes_of_pca(rng, method, count):
+    x = rng.normal(size=(100, 6)) @ rng.normal(size=(6, 6)) * [1, 30, 1, 2, 1, 1]
+    ours = Whitener(method, n_components=count).fit(x)
+    theirs = PCA(count, svd_solver="full").fit(x / x.std(axis=0) if "cor" in method else x)
+    assert ours.n_components_ == theirs.n_components_
+    assert_close(ours.components_, theirs.components_, 1e-9)
+    assert_close(ours.explained_variance_ratio_, theirs.explained_variance_ratio_, 1e-9)
+    assert not hasattr(Whitener("zca").fit(x), "components_")

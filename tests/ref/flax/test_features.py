@@ -233,3 +233,13 @@ def test_the_default_ignores_units_and_has_batch_norms_epsilon(rng):
             assert_close(y, oracle.layer(x, "itn-cor", epsilon=0), 1e-4)
     small, control = 1e-3 * x[:, :1], nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     assert_close(BatchWhitening(1, rngs=nnx.Rngs(0))(small), control(small), 1e-4)
+
+
+def test_a_schedule_of_the_momentum_compiles_nothing_new(rng, caplog):
+    module, x = BatchWhitening(4, momentum=0.5, rngs=nnx.Rngs(0)), rng.normal(size=(20, 4))
+    module(x)
+    with jax.log_compiles():
+        for module.momentum in (0.6, 0.7):
+            module(x)
+    assert "Compiling" not in caplog.text
+    assert_close(module.mean[...], (1 - 0.5 * 0.6 * 0.7) * x.mean(0), 1e-5)

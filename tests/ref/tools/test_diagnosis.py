@@ -115,6 +115,22 @@ def test_suggestions_follow_the_batch_size_and_the_correlation(rng):
     assert (suggestion.method, "correlated" in suggestion.reason) == ("bn", True)
 
 
+@pytest.mark.parametrize("rank", [4, 32])
+def test_redundant_features_are_called_so(rng, rank):
+    x = np.tile(rng.normal(size=(2048, rank)), 64 // rank)
+    (layer,) = diagnose(x, {"norm": calibrated(x)}).layers
+    assert (layer.rank, layer.suggestion.method) == (rank, "itn-cor")
+    assert "redundant" in layer.suggestion.reason
+
+
+@pytest.mark.parametrize(("rows", "most"), [(50_000, 1.6), (400, 2.5)])
+def test_chance_does_not_make_independent_features_look_correlated(rng, rows, most):
+    x = rng.normal(size=(rows, 512)).astype("float32")
+    (layer,) = diagnose(x, {"norm": calibrated(x)}, 128).layers
+    assert max(layer.condition_before, layer.condition_after) < most
+    assert (layer.suggestion.method, "hardly" in layer.suggestion.reason) == ("bn", True)
+
+
 def test_no_finding_depends_on_the_units(x):
     # Only the small features have shifted, and the large one must not hide that.
     def findings(units):

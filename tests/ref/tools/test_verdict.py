@@ -62,11 +62,19 @@ def result_of(trials, planned=0, limit=0):
         ([math.nan], [math.nan], 0.1, None),
     ],
 )
-def test_a_lead_must_exceed_chance(theirs, ours, sampling_error, winner):
+@pytest.mark.parametrize("unit", [1, 100, 0.007])
+def test_a_lead_must_exceed_chance_in_any_unit(theirs, ours, sampling_error, winner, unit):
     # Both norms score 0.1 more on one half of the examples, which says nothing of their gap.
     both = (("bn", theirs, 0.1), ("itn", ours, 0.1 + sampling_error))
     trials = [
-        Trial(name, 1, seed, [Epoch(1, 1, score, 0, 0)], None, (score - shift, score + shift))
+        Trial(
+            name,
+            1,
+            seed,
+            [Epoch(1, 1, unit * score, 0, 0)],
+            jackknife=(unit * (score - shift), unit * (score + shift)),
+            examples=score * (1 - score) / shift**2,  # for an accuracy with this standard error
+        )
         for name, scores, shift in both
         for seed, score in enumerate(scores)
     ]
@@ -143,4 +151,4 @@ def test_the_tools_import_no_framework_and_no_matplotlib():
     ],
 )
 def test_a_candidate_is_shown_as_the_call_that_builds_it(arguments, call):
-    assert comparison.as_call("convert(model", arguments) == call
+    assert comparison.as_call("bwkeras", arguments) == f"bwkeras.{call}"

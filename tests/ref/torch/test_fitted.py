@@ -84,6 +84,22 @@ def test_patches_equal_the_definition(rng, images, method, size, stride):
     assert_close(last(module(first(new))), expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("autocast", [False, True], ids=["convolution", "product"])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "margins"),
+    [((3, 2), 1, "same", ((1, 1), (0, 1))), (3, (2, 1), (1, 2), ((1, 1), (2, 2))), (2, 2, 1, 1)],
+)
+def test_it_stands_in_for_any_convolution(images, size, stride, padding, margins, autocast):
+    x = first(far := images + np.float32(1000))
+    module = PatchWhitening(3, size, stride, padding).adapt(x)
+    with torch.autocast("cpu", enabled=autocast):
+        y, one = module(x), module(x[0])
+    assert y.shape == nn.Conv2d(3, module.out_channels, size, stride, padding)(x).shape
+    assert_close(last(y), reference.whiten_patches(far, far, size, stride, margins=margins), 1e-5)
+    assert_close(one, y[0], 1e-5)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("autocast", [False, True], ids=["convolution", "product"])
 def test_patches_keep_the_memory_format(images, layout, autocast):
@@ -256,6 +272,35 @@ def test_use_before_adapting(images):
             each(x)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda module, x: torch.compile(module, backend="aot_eager")(x),
+        lambda module, x: torch.export.export(module, (x,)).module()(x),
+    ],
+    ids=["compile", "export"],
+)
+def test_compiled_code_needs_statistics_too(images, run):
+    module, x = PatchWhitening(3, 2, padding=1), first(images)
+    with pytest.raises(RuntimeError, match="no statistics yet"):
+        run(module, x)
+    module.load_state_dict(PatchWhitening(3, 2).adapt(x).state_dict())
+    expected = reference.whiten_patches(images, images, 2, margins=1)
+    for each in (module, pickle.loads(pickle.dumps(module))):
+        assert_close(last(run(each, x)), expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_statistics_that_were_written_in_place_count_when_compiled(images):
+    module, x = PatchWhitening(3, 2), first(images)
+    for own, given in zip(module.buffers(), PatchWhitening(3, 2).adapt(x).buffers(), strict=True):
+        own.copy_(given)  # as DistributedDataParallel does
+    torch.compiler.reset()  # It remembers the frames that raised in other tests.
+    y = torch.compile(module, backend="aot_eager", fullgraph=True)(x)
+    assert_close(last(y), reference.whiten_patches(images, images, 2), 1e-5)
+
+
 def test_refused_data_leave_the_module_as_it_was(images):
     module = PatchWhitening(3, 2).adapt(x := first(images))
     for data, error, message in [
@@ -278,5 +323,8 @@ def test_refused_settings():
     for name, value in [("in_channels", 0), ("kernel_size", 1.5), ("stride", 0), ("shrinkage", 2)]:
         with pytest.raises(ValueError, match=f"`{name}` must be"):
             PatchWhitening(**{"in_channels": 3, "kernel_size": 2, name: value})
+    for padding in ("same", "full", -1):
+        with pytest.raises(ValueError, match="`padding` must be"):
+            PatchWhitening(3, 3, 2, padding)
     with pytest.raises(TypeError, match="Received: str"):
         Whitening("transform.npz")

@@ -288,3 +288,42 @@ def test_a_candidate_that_whitens_nothing_is_refused():
 def test_refusals(changes, error, message):
     with pytest.raises(error, match=message):
         compare(**changes)
+
+
+@pytest.mark.parametrize("loop_freezes", [False, True])
+def test_a_trained_module_starts_every_norm_from_its_predictions(loop_freezes):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    for _ in range(3):  # So few that the running statistics lag
+        step(model, torch.optim.SGD(model.parameters(), 0.2))
+    expected = errors(copy.deepcopy(model).train(not loop_freezes)).mean().item()
+
+    def train(copy, factor):
+        step(copy.train(not loop_freezes), torch.optim.SGD(copy.parameters(), 1e-6 * factor))
+
+    result = compare(model, train, candidates=None)
+    assert [run.scores[0] for run in result.runs] == pytest.approx([expected] * 2, rel=1e-2)
+    assert result.winner is None
+    assert "same predictions" in " ".join(result.notes)
+
+
+def test_a_call_that_only_checks_the_shapes_is_no_training():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    model(X + 1)
+    assert "trained" not in " ".join(compare(model).notes)
+
+
+@pytest.mark.parametrize("each_example", [False, True])
+@pytest.mark.parametrize("unit", [1, 100])
+def test_the_verdict_is_the_same_for_a_share_and_a_percentage(unit, each_example):
+    def evaluate(copy):
+        copy(X.repeat(40, 1)[:10_000])
+        right = torch.arange(10_000) % 100 < (96 if isinstance(copy[0], BatchWhitening) else 92)
+        return unit * (right.double() if each_example else right.double().mean())
+
+    assert compare(evaluate=evaluate, mode="max").winner == "zca"
+
+
+def test_a_loop_that_trains_a_module_of_its_own_is_refused():
+    with pytest.raises(ValueError, match="must train the module that it is given"):
+        compare(train=lambda copy, factor: descend(network(), factor))

@@ -63,6 +63,33 @@ def test_patches_merge_where_that_is_exact(x, settings, count):
     assert_close(new(x), conv(whitened(x, 2)), 1e-5)
 
 
+@pytest.mark.parametrize(("side", "count"), [(1, 1), (2, 2)])
+def test_padded_patches(x, side, count):
+    conv = nn.Conv2d(18, 4, side).requires_grad_(False)
+    new = frozen(nn.Sequential(PatchWhitening(3, (3, 2), 2, (1, 2)).adapt(x), conv), data=x)
+    images = x.permute(0, 2, 3, 1).numpy()
+    y = reference.whiten_patches(images, images, (3, 2), 2, margins=((1, 1), (2, 2)))
+    assert convolutions(new) == count
+    assert_close(new(x), conv(torch.tensor(y).float().permute(0, 3, 1, 2)), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [3, 200])
+def test_a_frozen_transform_keeps_its_digits_under_autocast(rng, dtype, rows):
+    prices = np.float32(3e5 * rng.normal(size=(rows, 1)) + 1e3 * rng.normal(size=(rows, 4)))
+    new = frozen(Whitening(bwref.fit_whitening(prices, epsilon=1e5)))
+    with torch.autocast("cpu", dtype):
+        y = new(torch.tensor(prices))
+    assert_close(y, reference.whiten(prices, np.float64(prices), "zca", epsilon=1e5), 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_frozen_default_patches_bear_autocast(x, dtype):
+    new = frozen(PatchWhitening(3, 2).adapt(x))
+    with torch.autocast("cpu", dtype):
+        assert_close(new(x), whitened(x), 2e-2)
+
+
 class Stem(nn.Module):
     def __init__(self, x, skips):
         super().__init__()

@@ -117,3 +117,19 @@ def test_a_buffer_that_a_call_replaces_is_put_back(x):
     model.calls = nn.Buffer(torch.zeros(()))
     recalibrate(model, x)
     assert model.calls == 0
+
+
+def test_an_averaged_model_takes_the_inputs_of_its_module():
+    class Difference(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(3)
+
+        def forward(self, first, second):
+            return self.norm(first - second)
+
+    a, b, labels = torch.randn(3, 40, 3)
+    for data in ((a, b), {"first": a, "second": b}, [(a, b, labels)], [((a, b), labels)]):
+        averaged = torch.optim.swa_utils.AveragedModel(Difference())
+        recalibrate(averaged, data)
+        assert_close(averaged.module.norm.running_var, (a - b).var(0), 1e-5)

@@ -98,7 +98,10 @@ def test_a_scale_of_zero_leaves_the_filters_before_it(x, method, silent):
     old = trained(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)), x)
     with torch.no_grad():
         old[1].weight[silent] = 0
-    new = restore(convert(old, data=x, method=method))
+    model = convert(old, data=x, method=method)
+    for each in (old, model):  # so that the old numbers cannot just be handed back
+        each[1].bias.data += 1
+    new = restore(model)
     assert_close(new[0].weight.detach(), old[0].weight.detach(), 1e-4)
     assert not new[1].weight[silent].any()
     assert_close(new[1].running_var, old[0](x).detach().var((0, 2, 3), correction=0), 1e-3)
