@@ -6,7 +6,7 @@ library, dtype and device. Importing this package loads no framework.
 
 import sys as _sys
 
-from bwref import losses
+from bwref import losses, reference
 from bwref._analysis.diversity import Diversity, diversity
 from bwref._analysis.snd import Disturbance, snd, snd_details
 from bwref._analysis.spectrum import condition_number, spectrum
@@ -55,6 +55,7 @@ __all__ = [
     "kernels",
     "losses",
     "moments",
+    "reference",
     "register_method",
     "scale_shift",
     "snd",
@@ -69,7 +70,7 @@ __all__ = [
 ]
 
 # A pickle names a class or a function by its module, so give each the one that will not move.
-for _name in set(__all__) - {"losses"}:
+for _name in set(__all__) - {"losses", "reference"}:
     globals()[_name].__module__ = __name__
 
 # Objects in pickles of format 1 name the private modules that held their classes then.

@@ -1,9 +1,11 @@
-"""The paper's definitions, written literally in float64 with SciPy. Shares no code with bwref."""
+"""`bwref.reference` for arrays of any rank and dtype, finite differences, and data to test on."""
 
 from pathlib import Path
 
 import numpy as np
 import scipy.linalg
+
+from bwref import reference
 
 PAPER_METHODS = ("bn", "pca", "zca", "cholesky", "itn")
 DEFAULT = "itn-cor"
@@ -23,25 +25,7 @@ def authors():
 
 
 def whitening_matrix(covariance, method, iterations=5):
-    if method.endswith("-cor"):
-        scales = np.diag(np.diag(covariance) ** -0.5)
-        correlation = scales @ covariance @ scales
-        return whitening_matrix(correlation, method.removesuffix("-cor"), iterations) @ scales
-    if method == "bn":
-        return np.diag(np.diag(covariance) ** -0.5)
-    if method == "zca":
-        return scipy.linalg.inv(scipy.linalg.sqrtm(covariance).real)
-    if method == "cholesky":
-        return scipy.linalg.inv(scipy.linalg.cholesky(covariance, lower=True))
-    if method == "pca":
-        _, values, rows = scipy.linalg.svd(covariance)
-        signs = [np.sign(row[np.argmax(np.abs(row).round(12))]) for row in rows]
-        return np.diag(signs / np.sqrt(values)) @ rows
-    assert method == "itn"
-    normalized, p = covariance / np.trace(covariance), np.eye(len(covariance))
-    for _ in range(iterations):
-        p = (3 * p - p @ p @ p @ normalized) / 2
-    return p / np.sqrt(np.trace(covariance))
+    return reference.whitening_matrix(np.asarray(covariance, np.float64), method, iterations)
 
 
 def covariance_of(x):
@@ -53,12 +37,7 @@ def blocks(matrix, group_size):
     return [matrix[i : i + size, i : i + size] for i in range(0, len(matrix), size)]
 
 
-def shrunk(block, samples, shrinkage):
-    """One group's covariance, with its correlations shrunk."""
-    if shrinkage == "auto":
-        k = 4 if samples >= 8 else 32 / samples
-        shrinkage = k * len(block) / (k * len(block) + samples)
-    return (1 - shrinkage) * block + shrinkage * np.diag(np.diag(block))
+shrunk = reference.shrink
 
 
 def default_shrinkage(method):
@@ -88,15 +67,11 @@ def whiten(
     moved = np.moveaxis(np.asarray(x, np.float64), axis, -1)
     rows = moved.reshape(-1, moved.shape[-1])
     shrinkage = default_shrinkage(method) if shrinkage is None else shrinkage
-    matrices = [
-        whitening_matrix(block, method, iterations)
-        for block in covariances(rows, group_size, epsilon, shrinkage)
-    ]
-    y = (rows - rows.mean(0)) @ scipy.linalg.block_diag(*matrices).T
+    settings = {"group_size": group_size, "epsilon": epsilon, "iterations": iterations}
+    y = reference.whiten(rows, method, shrinkage=shrinkage, **settings)
     if np.ndim(gamma) == 3:  # a coloring for each group, the last of which may be padded
         gamma = scipy.linalg.block_diag(*gamma)[: y.shape[1], : y.shape[1]]
-    if gamma is not None:
-        y = y * gamma if np.ndim(gamma) == 1 else y @ np.transpose(gamma)
+    y = reference.recover(y.T, None if gamma is None else np.asarray(gamma)).T
     return np.moveaxis((y + beta).reshape(moved.shape), -1, axis)
 
 
@@ -110,28 +85,16 @@ def steered_average(batches, method, group_size=None, estimate="covariance", **s
     features = batches[0].shape[1]
     parts = np.split(np.arange(features), range(0, features, group_size or features)[1:])
     mean, matrices, history = np.zeros(features), [np.eye(len(part)) for part in parts], []
-    (slow, usual, average_miss), squares = np.zeros((3, features)), np.zeros(len(parts))
-    weights, last = np.full(len(parts), 0.1), 0
-    for step, batch in enumerate(np.asarray(each, np.float64) for each in batches):
-        share, last = len(batch) / max(len(batch), last), len(batch)
+    steering = [reference.SteeredWeight() for _ in parts]
+    for batch in (np.asarray(each, np.float64) for each in batches):
+        weights = np.zeros(len(parts))
         for i, covariance in enumerate(covariances(batch, group_size, **settings)):
-            own, whitening = parts[i], whitening_matrix(covariance, method)
-            if share > 0.5:
-                deviation = np.sqrt(np.diag(covariance))
-                usual[own] = 0.9 * usual[own] + 0.1 * deviation if step else deviation
-                steady = whitening @ np.diag(deviation / usual[own])
-                miss = batch.mean(0)[own] + deviation - slow[own]
-                slow[own] += 0.1 * miss
-                average_miss[own] = 0.9 * average_miss[own] + 0.1 * miss
-                squares[i] = 0.9 * squares[i] + 0.1 * np.sum((steady @ miss) ** 2)
-                persistence = np.sum((steady @ average_miss[own]) ** 2) / squares[i]
-                sunk = 1 / (1 / weights[i] + 1 / 4)
-                least = np.clip(max(len(batch) / share / 10_000, sunk), 0.01, 0.1)
-                weights[i] = np.clip(12 * persistence**2, least, 1) if step else 0.1
+            own, whitening = batch.mean(0)[parts[i]], whitening_matrix(covariance, method)
+            weights[i] = steering[i](own, covariance, whitening, len(batch))
             target = covariance if estimate == "covariance" else whitening
-            mean[own] += share * weights[i] * (batch.mean(0) - mean)[own]
-            matrices[i] = matrices[i] + share * weights[i] * (target - matrices[i])
-        history.append((mean.copy(), list(matrices), share * weights))
+            mean[parts[i]] = reference.running_average(mean[parts[i]], own, weights[i])
+            matrices[i] = reference.running_average(matrices[i], target, weights[i])
+        history.append((mean.copy(), list(matrices), weights))
     return history
 
 

@@ -71,4 +71,5 @@ if __name__ == "__main__":
     results.update(trained=train_in_parallel(rank), penalty=penalty_gradients(rank))
     results.update({shape: train_on_a_mesh(shape) for shape in MESHES})
     replicas.save_results(folder, rank, results)
+    torch.distributed.barrier()  # Neither may close its connections while the other still reads.
     torch.distributed.destroy_process_group()

@@ -109,6 +109,15 @@ def test_pullback_equals_finite_differences(xp, method, x, group_size, iteration
     oracle.assert_gradient(pullback(xp.asarray(dy)), loss, x, 1e-6)
 
 
+@pytest.mark.parametrize("method", METHODS)
+@given(x=batches(), group_size=group_sizes, shrinkage=st.sampled_from([0, "auto"]), rng=generators)
+def test_pullback_equals_the_reference(xp, method, x, group_size, shrinkage, rng):
+    settings, dy = {"group_size": group_size, "shrinkage": shrinkage}, rng.normal(size=x.shape)
+    _, pullback = bwref.whiten_vjp(xp.asarray(x), method, **settings)
+    expected = bwref.reference.BatchWhitening(method, **settings).backward(x.T, dy.T).T
+    assert_close(pullback(xp.asarray(dy)), expected, 1e-7)
+
+
 @pytest.mark.parametrize("estimate", ESTIMATES)
 @pytest.mark.parametrize("method", METHODS)
 @given(x=batches(), group_size=group_sizes)
