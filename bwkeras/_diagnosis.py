@@ -1,6 +1,5 @@
 """`diagnose` and `Report.apply` for Keras models."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,22 +16,13 @@ from bwkeras._surgery.convert import convert
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref.internal import diagnosis
 
-Report = diagnosis.Report
-LayerReport = diagnosis.LayerReport
-Candidate = diagnosis.Candidate
-Suggestion = diagnosis.Suggestion
-
-# The pickles of version 0.1 look for those classes in these modules.
-for _module in ("report", "findings", "advice"):
-    sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
-
 _KEPT_EXAMPLES = 2**14
 """How many are kept of data that can be read only once, if it is needed more often."""
 
 
 def diagnose(
     model: keras.Model, data: Any, *, batch_size: int, num_batches: int = 16, rng: Any = 0
-) -> Report:
+) -> diagnosis.Report:
     """Measure what each ``BatchNormalization`` and `BatchWhitening` layer of a model sees.
 
     The model runs eagerly on random batches, with dropout off and its moving statistics, and once
@@ -90,7 +80,7 @@ def diagnose(
 
 @diagnosis.follow.register(keras.Model)
 def _follow(
-    model: keras.Model, reports: Sequence[LayerReport], data: Any, **arguments: Any
+    model: keras.Model, reports: Sequence[diagnosis.LayerReport], data: Any, **arguments: Any
 ) -> keras.Model:
     changes = diagnosis.changes(reports, KerasAdapter(model), norms_of(model))
     if not changes:

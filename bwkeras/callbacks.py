@@ -157,7 +157,7 @@ class WhiteningMonitor(keras.callbacks.Callback):
         # On JAX it is reading `self.model` that brings the variables up to date.
         layers = find(self.model, BatchWhitening)
         norms = {path: KerasNorm(layer) for path, layer in layers.items() if layer.built}
-        return [(path, norm, norm.spread()) for path, norm in norms.items()]
+        return [(path, norm, norm.second_moments()) for path, norm in norms.items()]
 
 
 def _unpadded(norm: KerasNorm, matrices: NDArray[Any]) -> list[NDArray[Any]]:

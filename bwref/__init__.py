@@ -1,6 +1,6 @@
 """Batch whitening on the array API: transforms, backward passes, estimators and their noise.
 
-Functions take NumPy, JAX, PyTorch or other array API arrays, and return arrays of the same
+Functions take NumPy, TensorFlow, JAX, PyTorch or array API arrays, and return arrays of the same
 library, dtype and device. Importing this package loads no framework.
 """
 
@@ -21,22 +21,27 @@ from bwref._analysis.variance_shift import (
 )
 from bwref._batch import settings as _settings
 from bwref._batch.estimator import RunningEstimator
-from bwref._batch.functions import moments, whiten, whiten_vjp, whitening_matrix
-from bwref._batch.kernels import Kernels, kernels
+from bwref._batch.functions import Kernels, kernels, moments, whiten, whiten_vjp, whitening_matrix
 from bwref._batch.recovery import color, scale_shift
 from bwref._batch.running import RunningState, SteeredState
-from bwref._fitted import WhiteningTransform, fit_whitening
+from bwref._fitted.transform import WhiteningTransform, fit_whitening
 from bwref._matrices.moments import Moments
 from bwref._matrices.registration import register_method
-from bwref._variants.functions import group_whiten, instance_whiten
+from bwref._naming import publish_functions as _publish_functions
+from bwref._tools.comparison import Comparison
+from bwref._tools.diagnosis import Report
+from bwref._variants.group import group_whiten
+from bwref._variants.instance import instance_whiten
 from bwref._variants.transfer import transfer
 from bwref._version import __version__ as __version__
 
 __all__ = [
+    "Comparison",
     "Disturbance",
     "Diversity",
     "Kernels",
     "Moments",
+    "Report",
     "RunningEstimator",
     "RunningState",
     "SteeredState",
@@ -69,9 +74,7 @@ __all__ = [
     "whitening_matrix",
 ]
 
-# A pickle names a class or a function by its module, so give each the one that will not move.
-for _name in set(__all__) - {"losses", "reference"}:
-    globals()[_name].__module__ = __name__
+_publish_functions(globals())
 
 # Objects in pickles of format 1 name the private modules that held their classes then.
 for _name in ("diversity", "estimator", "moments", "running", "snd", "variance_shift"):

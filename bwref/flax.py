@@ -12,36 +12,36 @@ try:
     import jax.numpy as jnp
     from flax import nnx
 except ModuleNotFoundError as error:
-    raise ImportError("bwref.flax needs Flax: pip install 'batch-whitening[flax]'") from error
+    raise ImportError("bwref.flax needs Flax: in a clone, run `pip install '.[flax]'`") from error
 
 from bwref._arrays.checks import check_axis, check_choice, check_count, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas
-from bwref._batch import step
-from bwref._batch.defaults import (
-    DEFAULT_GROUP_SIZE,
-    DEFAULT_METHOD,
-    default_epsilon,
-    method_after_loading,
-)
+from bwref._batch import step, stored
 from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
 from bwref._batch.running import initial_state, state_from
-from bwref._batch.settings import Settings, few_samples_for_layer
+from bwref._batch.settings import (
+    DEFAULT_GROUP_SIZE,
+    DEFAULT_METHOD,
+    Settings,
+    default_epsilon,
+    few_samples_for_layer,
+)
 from bwref._batch.steering import steering_shape
-from bwref._matrices.methods import BUILT_IN, canonical_name
+from bwref._matrices.methods import METHODS, canonical_name
 
 __all__ = ["BatchWhitening"]
 
 _SETTINGS = tuple(field.name for field in fields(Settings) if field.name != "synchronized")
 _ESTIMATES = ("covariance", "whitening")
 
-_RECORDED_METHODS = ("itn-cor", "zca-cor", "pca-cor")
-"""The built-in methods that a state records. The others keep the keys of their stored states.
+_STAMPED_METHODS = ("itn-cor", "zca-cor", "pca-cor", *stored.METHODS_OF_VERSION_0_1)
+"""The built-in methods, in the order that a state records them by. Only ever append.
 
-Flax has no hook for loading, so the state's structure is the record. ``nnx.update`` goes by keys,
-so the running matrices have the method in theirs. ``nnx.merge`` goes by position alone, so there is
-one more variable, ``method_stamp``, whose length is the method's place here. Only ever append.
-A registered method is recorded too, with a checksum of its name for a length.
+Flax has no hook for loading, and traced code can read only shapes. So the length of the variable
+``method_stamp`` is the method's place here, or for a registered one a checksum of its name. That of
+``iterations_stamp`` is ItN's iterations. Version 0.1 had no stamps, so a method that it lacked also
+stands in the key of the running matrices, where ``nnx.update`` meets it.
 """
 
 
@@ -52,12 +52,13 @@ class BatchWhitening(nnx.Module):
     ``y = W G (x − mean) + bias``, where G is the method's whitening matrix of the group's
     covariance. After ``eval()``, running averages stand in. They are the ``nnx.BatchStat``
     variables ``mean`` and, by the name of the estimate, ``covariance`` or ``whitening``. For a
-    ``-cor`` or a registered method, the state has a key such as ``covariance_itn_cor``, and a
-    ``method_stamp``, so that a module with another method refuses it.
+    ``-cor`` or a registered method, the state has a key such as ``covariance_itn_cor``.
 
-    With any shrinkage or ``momentum="auto"``, a variable ``steering`` remembers the recent
-    batches. ``nnx.update`` takes a state without it. For ``nnx.merge`` or Orbax to take one, build
-    the module with ``momentum=0.9, shrinkage=0``.
+    ``method_stamp`` and ``iterations_stamp`` record those settings, and a module that was built
+    otherwise refuses the state, at the latest when it is called. With any shrinkage or
+    ``momentum="auto"``, ``steering`` remembers the recent batches. ``nnx.update`` takes a state
+    that lacks these. A number as ``momentum`` with ``shrinkage=0`` gives exactly the variables of
+    version 0.2, for ``nnx.merge`` and Orbax. Those record only a ``-cor`` or a registered method.
 
     Args:
         num_features: The length of the feature axis.
@@ -172,8 +173,11 @@ class BatchWhitening(nnx.Module):
         setattr(self, _matrix_key(estimate, settings.method), nnx.BatchStat(state.matrix))
         if settings.needs_steering:
             self.steering = nnx.BatchStat(jnp.zeros(steering_shape(features), like.dtype))
-        if length := _stamp_length(settings.method):
-            self.method_stamp = nnx.BatchStat(jnp.zeros(length, like.dtype))
+        is_like_version_0_2 = shrinkage == 0 and not settings.needs_steering
+        if not (is_like_version_0_2 and settings.method in stored.METHODS_OF_VERSION_0_1):
+            self.method_stamp = nnx.BatchStat(jnp.zeros(_stamp_length(settings.method), like.dtype))
+        if not is_like_version_0_2 and "iterations" in stored.meaning(settings.method, iterations):
+            self.iterations_stamp = nnx.BatchStat(jnp.zeros(iterations, like.dtype))
 
     def __getattr__(self, name: str) -> Any:
         # `covariance` and `whitening` name the running matrices, whatever their key in the state.
@@ -186,7 +190,10 @@ class BatchWhitening(nnx.Module):
         """Flax calls this when ``nnx.update`` meets a key that the module lacks."""
         estimate, _, method = key.partition("_")
         if estimate in _ESTIMATES:
-            method_after_loading(self.method, method.replace("_", "-") or None, is_default=False)
+            found = {"estimate": estimate} | (
+                {"method": method.replace("_", "-")} if method else {}
+            )
+            stored.require_same({"method": self.method, "estimate": self.estimate}, found)
         super()._graph_node_set_key(key, value)
 
     def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
@@ -197,8 +204,7 @@ class BatchWhitening(nnx.Module):
             raise refuse("use_running_average", None, allowed)
         given = {name: getattr(self, name) for name in _SETTINGS}
         settings = Settings(**given, synchronized=self.axis_name is not None)
-        if hasattr(self, "method_stamp"):
-            _check_stamp(self.method_stamp.shape[-1], settings.method)
+        self._check_stamps(settings)
         x = jnp.asarray(x)
         if jnp.iscomplexobj(x):
             raise refuse("x.dtype", x.dtype, "a real type")
@@ -250,6 +256,15 @@ class BatchWhitening(nnx.Module):
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
+    def _check_stamps(self, settings: Settings) -> None:
+        found: dict[str, Any] = {"method": settings.method}
+        if hasattr(self, "method_stamp"):
+            by_length = {_stamp_length(name): name for name in (*METHODS, settings.method)}
+            found["method"] = by_length.get(self.method_stamp.shape[-1], "<a registered method>")
+        if hasattr(self, "iterations_stamp"):
+            found["iterations"] = self.iterations_stamp.shape[-1]
+        stored.require_same(stored.meaning(settings.method, settings.iterations), found)
+
     def _replicas(self) -> Replicas | None:
         if self.axis_name is None:
             return None
@@ -261,24 +276,14 @@ class BatchWhitening(nnx.Module):
 
 
 def _matrix_key(estimate: str, method: str) -> str:
-    return f"{estimate}_{method.replace('-', '_')}" if _stamp_length(method) else estimate
+    is_old = method in stored.METHODS_OF_VERSION_0_1
+    return estimate if is_old else f"{estimate}_{method.replace('-', '_')}"
 
 
 def _stamp_length(method: str) -> int:
-    """0 for a method that a state does not record."""
-    if method in _RECORDED_METHODS:
-        return _RECORDED_METHODS.index(method) + 1
-    return 0 if method in BUILT_IN else 16 + zlib.crc32(method.encode()) % 1009
-
-
-def _check_stamp(length: int, method: str) -> None:
-    if length <= len(_RECORDED_METHODS):
-        method_after_loading(method, _RECORDED_METHODS[length - 1], is_default=False)
-    elif length != _stamp_length(method):
-        raise ValueError(
-            f"These weights were trained with a registered method, and not with {method!r}. Call "
-            "`bwref.register_method` for it, and build the module with it."
-        )
+    if method in _STAMPED_METHODS:
+        return _STAMPED_METHODS.index(method) + 1
+    return 16 + zlib.crc32(method.encode()) % 1009
 
 
 def _wide(dtype: Any) -> Any:

@@ -17,18 +17,17 @@ try:
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
-        "bwref.sklearn needs scikit-learn 1.6 or later: pip install 'batch-whitening[sklearn]'"
+        "bwref.sklearn needs scikit-learn 1.6 or later: in a clone, run `pip install '.[sklearn]'`"
     ) from error
 
 from bwref._arrays.checks import refuse
+from bwref._arrays.inputs import refuse_unfittable
 from bwref._fitted import sources
-from bwref._fitted.arrays import refuse_unfittable
-from bwref._fitted.covariance import pose
-from bwref._fitted.fit import from_summary
+from bwref._fitted.covariance import covariance_to_whiten
 from bwref._fitted.options import Options
 from bwref._fitted.storing import FORMAT, check_format
 from bwref._fitted.summary import Summary
-from bwref._fitted.transform import WhiteningTransform
+from bwref._fitted.transform import WhiteningTransform, from_summary
 
 __all__ = ["Whitener"]
 
@@ -160,7 +159,7 @@ class Whitener(TransformerMixin, BaseEstimator):
     def explained_variance_ratio_(self) -> Any:
         """Each of those variances as a share of all the features' variance."""
         variances = self.explained_variance_
-        total = pose(self._fit.summary, self._fit.options).variances.sum()
+        total = covariance_to_whiten(self._fit.summary, self._fit.options).variances.sum()
         return variances / (total or 1)
 
     @property
@@ -180,7 +179,7 @@ class Whitener(TransformerMixin, BaseEstimator):
                 f"Only PCA has `components_`, and this is {options.method!r}. Its matrix is "
                 "`transform_.matrix()`."
             )
-        axes = coloring.dense().matrix / pose(self._fit.summary, options).scale
+        axes = coloring.dense().matrix / covariance_to_whiten(self._fit.summary, options).scale
         lengths = np.linalg.norm(axes, axis=1, keepdims=True)
         return axes / np.where(lengths > 0, lengths, 1)
 

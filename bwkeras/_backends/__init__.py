@@ -7,15 +7,12 @@ from typing import Any, Protocol
 
 import keras
 
-from bwref.internal import Namespace, Replicas
+from bwref.internal import Replicas
 
 __all__ = ["Backend", "backend", "output_dtype", "statistics_dtype"]
 
 
 class Backend(Protocol):
-    def namespace(self, x: Any) -> Namespace:
-        """The ``xp`` for the tensor ``x``, with the backend's custom gradient."""
-
     def tensor(self, value: Any, dtype: str) -> Any:
         """A variable, an array or a tensor, as a native tensor of ``dtype``.
 
@@ -25,9 +22,6 @@ class Backend(Protocol):
     def replicas(self, x: Any, synchronized: bool) -> Replicas | None:
         """Those that run this step, or None if ``x`` is the whole batch."""
 
-    def warn_when_few(self, x: Any, axis: int, most: int, message: str) -> None:
-        """Say ``message`` at run time if ``x``, of unknown size, has at most ``most`` samples."""
-
     def keeping_native_state(self, layers: Sequence[Any]) -> AbstractContextManager[None]:
         """A scope that undoes what calls change outside Keras's variables.
 
@@ -36,9 +30,6 @@ class Backend(Protocol):
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """A scope in which what layers draw outside Keras's own seeds follows from ``seed``."""
-
-    def forget_traces(self, layer: keras.Layer) -> None:
-        """Make the models that hold ``layer`` trace it again, since a setting has changed."""
 
     # For a training step with several updates, written once with assignments
 

@@ -9,9 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from bwref.internal import Replicas, namespace_of
-
-namespace = namespace_of
+from bwref.internal import Replicas
 
 
 def tensor(value: Any, dtype: str) -> Any:
@@ -30,20 +28,12 @@ def replicas(x: Any, synchronized: bool) -> Replicas | None:
     return None
 
 
-def warn_when_few(x: Any, axis: int, most: int, message: str) -> None:
-    """Sizes are unknown only in an export."""
-
-
 def keeping_native_state(layers: Sequence[Any]) -> AbstractContextManager[None]:
     return nullcontext()
 
 
 def seeded(seed: int) -> AbstractContextManager[None]:
     return nullcontext()
-
-
-def forget_traces(layer: keras.Layer) -> None:
-    jax.clear_caches()
 
 
 def train_step(model: keras.Model, step: Callable[[Any], Any], *arguments: Any) -> Any:

@@ -7,27 +7,20 @@ from typing import Any
 import keras
 import torch
 
-from bwref.internal import Replicas, namespace_of, torch_replicas
-
-namespace = namespace_of
+from bwref.internal import Replicas, is_dtensor, namespace_of, torch_replicas
 
 
 def replicas(x: Any, synchronized: bool) -> Replicas | None:
     # Under `ModelParallel` a DTensor is the global batch, and PyTorch adds the exchanges.
-    return None if hasattr(x, "device_mesh") else torch_replicas(namespace_of(x))
+    return None if is_dtensor(x) else torch_replicas(namespace_of(x))
 
 
 def tensor(value: Any, dtype: str) -> Any:
     value = value.value if isinstance(value, keras.Variable) else value
-    if not torch.is_tensor(value):
-        value = keras.ops.convert_to_tensor(value, dtype)
-    elif value.is_cpu:  # A stock layer's operations move it to Keras's device too.
-        value = keras.ops.convert_to_tensor(value)
+    # This also moves a host tensor to Keras's device, as a stock layer's operations do.
+    if not torch.is_tensor(value) or value.is_cpu:
+        return keras.ops.convert_to_tensor(value, dtype)
     return value.to(getattr(torch, dtype))
-
-
-def warn_when_few(x: Any, axis: int, most: int, message: str) -> None:
-    """Sizes are unknown only in an export."""
 
 
 @contextmanager
@@ -57,10 +50,6 @@ def _own_generators() -> Any:
     """Keras's unseeded dropout draws from PyTorch's generators. This scope restores them."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return torch.random.fork_rng(gpus)
-
-
-def forget_traces(layer: keras.Layer) -> None:
-    """``torch.compile`` notices a changed attribute by itself."""
 
 
 def train_step(model: keras.Model, step: Callable[[Any], Any], *arguments: Any) -> Any:

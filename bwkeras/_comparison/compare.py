@@ -117,7 +117,7 @@ def compare(
         trained = {
             name: {"data": inputs(0).sample, "batch_size": inputs(0).training.batch_size(), **each}
             for name, each in candidates.items()
-            if comparison.replaces_trained_norms(KerasAdapter(model), each)
+            if comparison.trained_norms(KerasAdapter(model), each)
         }
         copies = _converted(model, candidates, trained, inputs(0).sample)
         copies = {comparison.BASELINE: graph.plain_copy(model), **copies}

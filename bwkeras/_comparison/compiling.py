@@ -8,8 +8,7 @@ import keras
 import numpy as np
 
 from bwkeras._backends import keras_private
-from bwkeras._comparison.scoring import restoring
-from bwkeras._inspect.layers import find, to_numpy
+from bwkeras._inspect.layers import find, restoring, to_numpy
 
 _Schedule = keras.optimizers.schedules.LearningRateSchedule
 

@@ -1,18 +1,18 @@
-"""One norm's copy of the model, which is traced once and then trained many times."""
+"""One norm's copy of the model, which is traced once and then trained and scored many times."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from bwkeras._backends import backend, keras_private
-from bwkeras._comparison import scoring
 from bwkeras._comparison.compiling import CompileSettings
 from bwkeras._comparison.feeds import Reading
-from bwkeras._inspect.layers import to_numpy
+from bwkeras._inspect import data as model_data
+from bwkeras._inspect.layers import restoring, to_numpy
 from bwkeras._surgery.recalibrate import recalibrate_in_training
 from bwref.internal import comparison
 
@@ -84,15 +84,15 @@ class Contender:
             if last := index + 1 == epochs:
                 # With `use_ema`, the weights that `fit` leaves are their moving averages.
                 model.optimizer.finalize_variable_values(model.trainable_weights)
-            loss, training_score = (scoring.number(logs[key]) for key in ("loss", self.metric))
+            loss, training_score = (number(logs[key]) for key in ("loss", self.metric))
             # Training goes on from its own statistics, which `renorm` reads.
-            with scoring.restoring(model.non_trainable_weights):
+            with restoring(model.non_trainable_weights):
                 score = self._validate(inputs) if math.isfinite(loss) else math.nan
                 report(epoch := comparison.Epoch(steps, seconds, score, loss, training_score))
                 model.stop_training = epoch.diverged
                 if last and not epoch.diverged:
                     trial.test_score = self._score(inputs.test) if inputs.test else None
-                    trial.jackknife, trial.examples = scoring.jackknife(
+                    trial.jackknife, trial.examples = jackknife(
                         model, self.metric, *inputs.validation.batches()
                     )
 
@@ -119,7 +119,7 @@ class Contender:
     def _score(self, data: Reading) -> float:
         logs = self._model.evaluate(data.for_keras, verbose=0, return_dict=True)
         # A metric such as accuracy stays finite when the outputs do not.
-        return scoring.number(logs[self.metric]) if math.isfinite(logs["loss"]) else math.nan
+        return number(logs[self.metric]) if math.isfinite(logs["loss"]) else math.nan
 
 
 class _Clock(keras.callbacks.Callback):
@@ -142,3 +142,55 @@ class _Clock(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         to_numpy(self.model.optimizer.iterations)  # The last steps may still be on their way.
         self._end_epoch(epoch, self._steps, time.perf_counter() - self._start, logs)
+
+
+def jackknife(
+    model: keras.Model, metric: str, batches: Iterable[Any], length: int | None
+) -> tuple[tuple[float, ...], int]:
+    """The score on the batches without each part of their examples in turn, and their number.
+
+    A Keras metric keeps sums over the examples, as it must to work on several devices. So one pass
+    is enough: the sums without a part are the sums of all the others.
+    """
+    parts: dict[int, list[Any]] = {}
+    cuts = math.ceil(comparison.PARTS / (length or comparison.PARTS))
+    pieces = (piece for batch in batches for piece in _pieces(batch, cuts))
+    examples = 0.0
+    for index, (piece, weight) in enumerate(pieces):
+        examples += weight * model_data.examples_in(piece)
+        model.reset_metrics()
+        model.test_on_batch(*piece)
+        variables = model.metrics_variables
+        sums = parts.setdefault(index % comparison.PARTS, [0.0] * len(variables))
+        sums[:] = (old + weight * _float64(new) for old, new in zip(sums, variables, strict=True))
+
+    totals, scores = [sum(each) for each in zip(*parts.values(), strict=True)], []
+    for part in parts.values():
+        for variable, total, own in zip(variables, totals, part, strict=True):
+            variable.assign(np.asarray(total - own).astype(variable.dtype))
+        scores.append(number(model.get_metrics_result()[metric]))
+    return tuple(scores), round(examples)
+
+
+def _pieces(batch: Any, cuts: int) -> Iterator[tuple[Any, float]]:
+    """A batch in pieces, each with the weight that its sums count by.
+
+    A piece repeats its examples to fill the batch, since another shape would need another trace,
+    and some models take only one.
+    """
+    if cuts == 1 or not all(isinstance(leaf, np.ndarray) for leaf in model_data.leaves(batch)):
+        yield batch, 1.0
+        return
+    size = model_data.count(batch)
+    for first in range(min(cuts, size)):
+        rows = np.arange(first, size, cuts)
+        yield model_data.take(batch, np.resize(rows, size)), len(rows) / size
+
+
+def number(value: Any) -> float:
+    """A metric with one value for each class counts by their mean."""
+    return float(np.mean(to_numpy(value)))
+
+
+def _float64(variable: Any) -> Any:
+    return to_numpy(variable).astype(np.float64)

@@ -4,7 +4,6 @@ import itertools
 import math
 import numbers
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from bwkeras._backends import streams
 from bwkeras._backends.streams import Stream
 from bwkeras._inspect import inputs as model_inputs
 from bwkeras._inspect.layers import to_numpy
-from bwref.internal import as_array
+from bwref.internal import as_array, holds_batches
 
 _MAX_HELD_BYTES = 2**30
 """The most that is taken from a stream of batches into memory."""
@@ -144,7 +143,9 @@ def _whole(model: keras.Model, data: Any) -> Any:
     if _is_inputs(model, data):
         return _arrays(model, data)
     if isinstance(data, tuple) and 0 < len(data) <= 3 and _is_inputs(model, data[0]):
-        return _arrays(model, data[0]) if _is_labelled(model, *data) else None
+        parts = [leaves(part) for part in data]
+        is_batches = holds_batches(parts, _labels_fit(model, np.shape(parts[0][0])))
+        return None if is_batches else _arrays(model, data[0])
     return None
 
 
@@ -176,46 +177,19 @@ def _is_inputs(model: keras.Model, value: Any) -> bool:
     return len(flat) == len(shapes) and not (len(value) == 1 and keras.tree.is_nested(value[0]))
 
 
-def _is_labelled(model: keras.Model, inputs: Any, *others: Any) -> bool:
-    """Whether a tuple that starts with inputs goes on with labels, and not with batches."""
-    if not others or not _is_inputs(model, others[0]) or others[0] is inputs:
-        return True
-    first, second = ([np.shape(x) for x in leaves(each)] for each in (inputs, others[0]))
-    dtypes = {str(getattr(leaves(each)[0], "dtype", "")) for each in (inputs, others[0])}
-    if len(dtypes) > 1 or [shape[1:] for shape in first] != [shape[1:] for shape in second]:
-        return True
-    if first != second:  # It looks like the inputs, but has another length.
-        return False
+def _labels_fit(model: keras.Model, shape: tuple[int, ...]) -> bool | None:
+    """Whether labels may have this shape, or None if only a loss of the user's own could say.
 
-    # Sample weights have fewer axes than the inputs, so a third part with as many is a batch.
-    has_third_batch = (
-        len(others) == 2
-        and _is_inputs(model, others[1])
-        and np.ndim(leaves(others[1])[0]) >= len(first[0])
-    )
-    labelled = _suits_an_output(model, second[0][1:], only_sparse=has_third_batch)
-    # A loss of the user's own can take labels of any shape.
-    if labelled or (model.compiled and not has_third_batch):
-        warnings.warn(
-            "`data` is a tuple whose second part could be labels or another batch. It is read as "
-            f"{'`(inputs, labels)`' if labelled else 'batches'}. To be plain, pass the inputs "
-            "alone, or the batches as a list.",
-            stacklevel=5,
-        )
-    return labelled
-
-
-def _suits_an_output(model: keras.Model, shape: tuple[int, ...], *, only_sparse: bool) -> bool:
-    """Dense labels have an output's shape. Sparse ones lack its last axis, or have a 1 there."""
+    Dense labels have an output's shape. Sparse ones lack its last axis, or have a 1 there.
+    """
     outputs = [tuple(y.shape[1:]) for y in getattr(model, "outputs", None) or ()]
-    possible = [output[:-1] for output in outputs]
-    if not only_sparse:
-        possible += outputs + [(*each, 1) for each in possible]
-    return not outputs or any(
-        all(wanted in (None, length) for length, wanted in zip(shape, each, strict=True))
+    possible = [each for y in outputs for each in (y, y[:-1], (*y[:-1], 1))]
+    fits = not outputs or any(
+        all(wanted in (None, length) for length, wanted in zip(shape[1:], each, strict=True))
         for each in possible
-        if len(each) == len(shape)
+        if len(each) == len(shape) - 1
     )
+    return fits or (None if model.compiled else False)
 
 
 def _is_numbers(value: Any) -> bool:

@@ -11,22 +11,22 @@ from bwkeras._inspect.layers import find, require_usable, to_numpy
 from bwkeras.layers import BatchWhitening, SwitchableWhitening, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref import Moments
-from bwref.internal import Array, Form, Namespace, Settings, listing, step, views
+from bwref.internal import Array, Form, Namespace, Settings, listing, namespace_of, step, views
 
 
 class KerasNorm(views.NormView):
     def __init__(self, layer: Any) -> None:
         kind: views.Kind
         if isinstance(layer, BatchWhitening):
-            kind, settings, spread = "whitening", layer._settings, layer._moving_matrix
+            kind, settings, second_moments = "whitening", layer._settings, layer._moving_matrix
         elif isinstance(layer, SwitchableWhitening):
-            kind, settings, spread = "switchable", layer._settings, layer.moving_covariance
+            kind, settings, second_moments = "switchable", layer._settings, layer.moving_covariance
         else:
-            kind, spread = "standard", layer.moving_variance
+            kind, second_moments = "standard", layer.moving_variance
             settings = Settings(method="bn", axis=layer.axis, epsilon=layer.epsilon)
         steering = None if kind == "standard" else layer.moving_steering
         variables = views.NormVariables(
-            layer.gamma, layer.beta, layer.moving_mean, spread, steering
+            layer.gamma, layer.beta, layer.moving_mean, second_moments, steering
         )
         super().__init__(layer, kind, settings, variables)
 
@@ -38,7 +38,7 @@ class KerasNorm(views.NormView):
 
     def on_device(self, values: Any) -> tuple[Namespace, Array]:
         tensor = backend.tensor(values, statistics_dtype(self.layer))
-        return backend.namespace(tensor), tensor
+        return namespace_of(tensor), tensor
 
     def measure(self, inputs: Any, mask: Any) -> Moments:
         xp, x = self.on_device(inputs)

@@ -6,17 +6,14 @@ from typing import Any
 
 import keras
 
-from bwkeras._backends import backend
 from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find, require_usable
+from bwkeras._inspect.layers import find, left_unchanged, require_usable, wrapping
 from bwkeras._inspect.norms import KerasNorm
-from bwkeras._inspect.watching import left_unchanged, wrapping
 from bwkeras._surgery import graph
 from bwkeras.layers import PatchWhitening
-from bwkeras.layers._inputs import ragged_values
-from bwkeras.layers._masks import require_whole_samples
-from bwref.internal import adapter
+from bwkeras.layers._inputs import ragged_values, require_whole_samples
+from bwref.internal import adapter, namespace_of
 
 
 class KerasAdapter:
@@ -65,7 +62,7 @@ class KerasAdapter:
             layer: Any, call: Any, inputs: Any, training: Any = None, mask: Any = None
         ) -> Any:
             values = ragged_values(inputs)
-            if not backend.namespace(values).is_concrete(values):
+            if not namespace_of(values).is_concrete(values):
                 raise ValueError(
                     f"The input of {paths[layer]!r} cannot be read, since the layer is called "
                     "inside traced code, such as a tf.function or a recurrent cell under JAX"

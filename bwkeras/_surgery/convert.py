@@ -11,7 +11,7 @@ from bwkeras._inspect import data as model_data
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._surgery import graph, probing, restoring
 from bwkeras._surgery.adapter import KerasAdapter, with_progress
-from bwkeras._surgery.configs import is_stock
+from bwkeras._surgery.copying import is_stock
 from bwkeras.layers import BatchWhitening, GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref.internal import (
     Affine,

@@ -7,10 +7,9 @@ from keras import layers
 
 from bwkeras._backends import output_dtype
 from bwkeras._inspect.layers import to_numpy
-from bwkeras._surgery.affine import LayerMap
-from bwkeras._surgery.configs import blank_copy
+from bwkeras._surgery.copying import blank_copy
 from bwkeras._surgery.graph import LayerCall
-from bwkeras._surgery.pointwise import ambiguous_axis
+from bwkeras._surgery.pointwise import LayerMap, ambiguous_axis
 from bwkeras.layers import Uout
 
 _PLAIN = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)

@@ -11,9 +11,8 @@ from keras import layers
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find, require_usable, to_numpy
 from bwkeras._inspect.norms import KerasNorm
-from bwkeras._surgery import folding, graph, patches, probing
-from bwkeras._surgery.affine import map_of
-from bwkeras._surgery.pointwise import pointwise
+from bwkeras._surgery import folding, graph, probing
+from bwkeras._surgery.pointwise import can_merge_patches, map_of, patch_convolution, pointwise
 from bwkeras._surgery.restoring import BatchNormPlanner, require_the_original_classes
 from bwkeras.layers import BatchWhitening, PatchWhitening, Uout, Whitening
 from bwkeras.layers._per_example import PerExampleWhitening
@@ -70,9 +69,9 @@ def freeze(
         the one that `convert` replaced, so the original model loads the weights and predicts the
         same. A layer that was built by hand hands on its own settings. A layer that cannot be
         folded is refused by name. All other layers stay as they are, including `Uout`,
-        `Whitening` and `PatchWhitening`. A layer that has not trained since `convert` gets all its
-        old weights back. Another's moving variances are estimates, which matters only in further
-        training.
+        `Whitening` and `PatchWhitening`. A float32 layer that has not trained since `convert` gets
+        its old weights back. Another's moving variances are estimates, which matters only in
+        further training.
 
         If `convert` had to make a plain model of a subclass, such as a KerasHub backbone, the
         original cannot load the copy's weights file. That is refused unless ``check=False``.
@@ -198,13 +197,13 @@ class _StockPlanner:
         sources = {
             call: call.source
             for call in calls
-            if call.source and patches.can_merge(call.source.layer, call.layer)
+            if call.source and can_merge_patches(call.source.layer, call.layer)
         }
         taken = {layer.name for call in calls if call not in sources for layer in planned[call]}
 
         @cache
         def merged(layer: Any, follower: Any) -> list[keras.Layer]:
-            chain = patches.convolution(layer, _claim(follower.name, taken), follower)
+            chain = patch_convolution(layer, _claim(follower.name, taken), follower)
             own = checking.Counterpart(follower, kernel_gain(to_numpy(follower.kernel)))
             # The follower may already stand for a whitening layer that was folded into it.
             self.counterparts[chain[-1]] = self.counterparts.get(follower, own)
@@ -226,7 +225,7 @@ class _StockPlanner:
         if isinstance(layer, Uout):
             chain = [layers.Identity(name=layer.name, dtype=layer.dtype_policy)]
         elif isinstance(layer, PatchWhitening):
-            chain = patches.convolution(layer, layer.name)
+            chain = patch_convolution(layer, layer.name)
             gain = kernel_gain(layer.get_weights()[1])  # A GPU's convolution may round to TF32.
         else:
             chain = pointwise(

@@ -14,7 +14,7 @@ import keras
 
 from bwkeras._backends import keras_private
 from bwkeras._surgery import copying
-from bwkeras._surgery.configs import blank_copy, is_stock, with_sublayers
+from bwkeras._surgery.copying import blank_copy, is_stock, with_sublayers
 from bwref.internal import adapter, listing
 
 _DROPOUTS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout)

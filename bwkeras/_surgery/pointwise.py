@@ -1,7 +1,7 @@
-"""Stock Keras layers that do by themselves what a whitening layer does at inference."""
+"""Stock Keras layers that do by themselves what one of ours does at inference."""
 
 import string
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -9,9 +9,40 @@ from keras import layers, ops
 from numpy.typing import NDArray
 
 from bwkeras._backends import keras_private, output_dtype, statistics_dtype
-from bwkeras._surgery.affine import LayerMap
-from bwkeras.layers import BatchWhitening
-from bwref.internal import MAX_ENTRIES
+from bwkeras._inspect.layers import to_numpy
+from bwkeras._inspect.norms import KerasNorm, fitted_map
+from bwkeras.layers import BatchWhitening, PatchWhitening
+from bwref.internal import MAX_ENTRIES, Affine, Convolution, Layout, namespace_of
+
+
+class LayerMap(NamedTuple):
+    layer: Any
+    affine: Affine
+    rank: int  # of the input
+    given: Layout  # where the features are in the input
+    result: Layout  # and in the output
+
+
+def map_of(layer: Any) -> LayerMap:
+    """That of a `BatchWhitening` or a `Whitening` layer."""
+    if isinstance(layer, BatchWhitening):
+        affine, rank = Affine.of(KerasNorm(layer)), layer.input_spec.ndim
+        layout = Layout((affine.features,), rank - 1 - layer.axis % rank)
+        return LayerMap(layer, affine, rank, layout, layout)
+
+    form, (mean, *matrices) = fitted_map(layer)
+    shape = layer.get_build_config()["input_shape"]
+    given, result = form.layouts(shape, layer.feature_shape)
+    flat = Layout((given.features,)), Layout((result.features,))
+
+    def multiply(rows: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(form.apply(namespace_of(rows), rows, [0 * mean, *matrices], flat))
+
+    center = np.zeros(given.features) if form.invert else mean
+    shift = mean if form.invert else np.zeros(result.features)
+    affine = Affine(multiply, center, shift, block=given.features)
+    return LayerMap(layer, affine, len(shape), given, result)
+
 
 # On TensorFlow these versions guess a bias's axis from its length, and prefer the last one. The
 # backend is not asked, since a frozen model may be served on another.
@@ -165,3 +196,53 @@ def _mixer(mapping: LayerMap, common: dict[str, Any], *, with_bias: bool = True)
     else:
         equation, shape = f"...{old},{old}{new}->...{new}", result.shape
     return layers.EinsumDense(equation, shape, bias_axes=new if with_bias else None, **common)
+
+
+def can_merge_patches(layer: Any, follower: Any) -> bool:
+    """Whether these are a `PatchWhitening` and a convolution that together are one convolution."""
+    return (
+        isinstance(layer, PatchWhitening)
+        and type(follower) is layers.Conv2D
+        and (follower.padding == "valid" or follower.kernel_size == (1, 1))
+        and (layer.padding == "valid" or follower.kernel_size == follower.strides == (1, 1))
+        and follower.groups == 1
+        and follower.data_format == layer.data_format
+        and not (follower.quantization_mode or _must_move_channels(layer))
+    )
+
+
+def patch_convolution(layer: PatchWhitening, name: str, follower: Any = None) -> list[keras.Layer]:
+    """A few layers in a row, in float32 at least. The last has this name."""
+    (center, kernel, bias, count), dtype = layer.get_weights(), statistics_dtype(layer)
+    if not count:
+        raise ValueError(f"The layer {layer.name!r} has no statistics yet. Call `adapt(data)`.")
+    whole = Convolution(kernel, bias, layer.strides)
+    if follower:
+        bias = to_numpy(follower.bias) if follower.use_bias else np.zeros(follower.filters)
+        second = Convolution(to_numpy(follower.kernel), bias, follower.strides)
+        whole = whole.then(second, follower.dilation_rate)
+
+    data_format = "channels_last" if _must_move_channels(layer) else layer.data_format
+    axis = 1 if data_format == "channels_first" else 3
+    stock = layers.Conv2D(
+        len(whole.bias),
+        whole.kernel.shape[:2],
+        whole.strides,
+        layer.padding,
+        data_format=data_format,
+        activation=follower.activation if follower else None,
+        kernel_initializer="zeros",  # JAX is slow to draw random ones.
+        trainable=False,
+        dtype=dtype,
+    )
+    stock.build([len(center) if each == axis else None for each in range(4)])
+    stock.set_weights([whole.kernel, whole.bias])
+    chain = [layers.Normalization(axis, center, np.ones_like(center), dtype=dtype), stock]
+    if _must_move_channels(layer):
+        there, back = (layers.Permute(order, dtype=dtype) for order in ((2, 3, 1), (3, 1, 2)))
+        chain = [there, *chain, back]
+    return finished(chain, follower or layer, name)
+
+
+def _must_move_channels(layer: PatchWhitening) -> bool:
+    return MISPLACES_BIASES and layer.data_format == "channels_first"

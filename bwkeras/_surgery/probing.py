@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from bwkeras._backends import backend, keras_private
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect import inputs as model_inputs
-from bwkeras._inspect.layers import to_numpy
-from bwkeras._inspect.watching import left_unchanged, wrapping
+from bwkeras._inspect.layers import left_unchanged, to_numpy, wrapping
 from bwkeras._surgery import graph
 from bwkeras.layers._inputs import is_ragged
-from bwref.internal import checking
+from bwref.internal import checking, namespace_of
 
 
 class KerasReference(checking.Reference):
@@ -43,7 +42,7 @@ class KerasReference(checking.Reference):
             if layer in self._at_inference and "training" in kwargs:
                 kwargs["training"] = False
             first, mask = next(iter(_tensors([args, kwargs])), None), kwargs.get("mask")
-            if first is not None and not backend.namespace(first).is_concrete(first):
+            if first is not None and not namespace_of(first).is_concrete(first):
                 return call(*args, **kwargs)  # as under rematerialization; later layers compare
             if not keras.ops.is_tensor(mask):
                 mask = None if first is None else keras_private.mask_of(first)
@@ -106,7 +105,7 @@ def _snapshot(tensor: Any, mask: Any = None) -> checking.Snapshot:
     rounding = checking.rounding(tensor.dtype)
     is_half = rounding > checking.rounding("float32")
     # On PyTorch a GPU's convolutions use TF32 by default, though its products do not.
-    if rounding and (backend.namespace(tensor).tf32 or getattr(tensor, "is_cuda", False)):
+    if rounding and (namespace_of(tensor).tf32 or getattr(tensor, "is_cuda", False)):
         rounding = max(rounding, checking.TF32_ROUNDING)
     return checking.Snapshot(np.array(values, np.float32 if is_half else None), rounding, unmasked)
 

@@ -9,8 +9,8 @@ import keras
 
 from bwkeras._inspect.norms import KerasNorm
 from bwkeras._surgery import folding, graph
-from bwkeras._surgery.affine import LayerMap, map_of
-from bwref.internal import checking, gets_weights_back, split_into
+from bwkeras._surgery.pointwise import LayerMap, map_of
+from bwref.internal import checking, gets_weights_back, mixing_once_trained, split_into
 
 _REMEMBERED = (
     *("epsilon", "momentum", "center", "scale", "synchronized", "gamma_constraint"),
@@ -57,6 +57,7 @@ class BatchNormPlanner:
         self._noisy = bool(graph.always_training(model))
         self.counterparts: dict[Any, checking.Counterpart] = {}
         self.between: set[Any] = set()
+        self._unchanged: set[Any] = set()  # the norms that get their old weights back
         # For each layer, the norms that its calls are folded with. None stands for any other call.
         self._partners: dict[Any, set[Any]] = defaultdict(set)
         # Cached, so that what is shared in the model stays shared.
@@ -77,8 +78,9 @@ class BatchNormPlanner:
                 kind = type(source.layer).__name__
                 raise self._refusal(call.layer, f"it cannot go into {source.layer.name!r} ({kind})")
             folds[source] = call.layer
-            changes[source] = [self._folded(source.layer, call.layer)]
-            self.between.update(each.layer for each in between)
+            if call.layer not in self._unchanged:
+                changes[source] = [self._folded(source.layer, call.layer)]
+                self.between.update(each.layer for each in between)
 
         for call in calls:
             partners = self._partners[call.layer]
@@ -101,8 +103,11 @@ class BatchNormPlanner:
             if (own := getattr(standard, name)) is not None and getattr(layer, name) is not None:
                 own.trainable = getattr(layer, name).trainable
         whole, view, weights = map_of(layer), KerasNorm(standard), layer.replaced_weights
-        is_unchanged = weights is not None and gets_weights_back(view, weights, KerasNorm(layer))
-        mixing = None if is_unchanged else split_into(view, KerasNorm(layer))
+        if weights is not None and gets_weights_back(view, weights, KerasNorm(layer)):
+            self._unchanged.add(layer)
+            mixing = mixing_once_trained(KerasNorm(layer))
+        else:
+            mixing = split_into(view, KerasNorm(layer))
         self.counterparts[standard] = checking.Counterpart(layer, whole.affine.gain())
         return standard, None if mixing is None else whole._replace(affine=mixing)
 

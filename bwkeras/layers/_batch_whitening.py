@@ -2,18 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Any
 
 import keras
 import numpy as np
-from keras import constraints, initializers, regularizers
+from keras import initializers
 from numpy.typing import NDArray
 
 from bwkeras._backends import backend, statistics_dtype
-from bwkeras.layers import _exporting, _inputs, _masks, _recovery
+from bwkeras.layers import _exporting, _inputs
 from bwkeras.layers._running import LayerWithStatistics
-from bwkeras.layers._stamps import Stamp
 from bwref.internal import (
     DEFAULT_GROUP_SIZE,
     RECOVERIES,
@@ -23,9 +21,10 @@ from bwref.internal import (
     Settings,
     check_axis,
     check_choice,
-    checked_once,
     estimated_whitening,
     few_samples_message,
+    namespace_of,
+    published_as,
     refuse,
     scaling_weight,
     static_samples,
@@ -34,12 +33,11 @@ from bwref.internal import (
     weight_shape,
 )
 
-_SETTINGS = tuple(field.name for field in fields(Settings))
-_STAMP = Stamp("estimate", ("covariance", "whitening"))
 _REPLACED = "replaced_weights"
 _MATRIX_INITIALIZERS = (initializers.Identity, initializers.Orthogonal)
 
 
+@published_as("bwkeras.layers.batch_whitening")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class BatchWhitening(LayerWithStatistics):
     """Centres and decorrelates its input, as a replacement for ``BatchNormalization``.
@@ -67,8 +65,7 @@ class BatchWhitening(LayerWithStatistics):
             norm. None means ``"auto"`` for ``"itn-cor"``, and 0 for every other method.
         iterations: ItN's number of Newton steps, at most 100.
         estimate: What the moving average is taken over: ``"covariance"`` or ``"whitening"``, as
-            for `bwref.RunningEstimator`. Weights saved with the other estimate are refused, except
-            those in format 1, which do not record it.
+            for `bwref.RunningEstimator`.
         recovery: ``"scale_shift"`` makes ``gamma`` one scale per feature. ``"group_coloring"``
             makes it a matrix for each group, and ``"coloring"`` one matrix across all groups.
         synchronized: Whether to whiten by the statistics of all replicas' batches together.
@@ -99,8 +96,8 @@ class BatchWhitening(LayerWithStatistics):
         recent batches, has no part in a prediction, and starts afresh if a file lacks it.
         ``moving_variance`` reads the covariance's diagonal, for code that expects a batch norm.
 
-        Saved weights record their method, and a layer with another method refuses them. But with
-        ``method=None``, it takes on ``"itn"`` from weights of that method or of version 0.1.
+        Saved weights record their ``method``, ``iterations`` and ``estimate``. A layer that was
+        built otherwise refuses them, and names the arguments to pass.
 
     Few samples:
         Unless its shrinkage is ``"auto"``, the layer warns once, by its name, if a batch has no
@@ -152,48 +149,36 @@ class BatchWhitening(LayerWithStatistics):
         for unused in ("renorm_clipping", "renorm_momentum"):
             kwargs.pop(unused, None)
         replaced_norm = kwargs.pop("replaced_norm", None)
-        super().__init__(method, **kwargs)
-        self.replaced_norm = replaced_norm
-        self.replaced_weights: NDArray[Any] | None = None
-        settings = Settings(
-            method=self.method,
-            axis=axis,
-            group_size=group_size,
-            epsilon=epsilon,
-            iterations=iterations,
-            estimate=estimate,
-            momentum=momentum,
-            shrinkage=shrinkage,
+        settings = {
+            "method": method,
+            "axis": axis,
+            "group_size": group_size,
+            "epsilon": epsilon,
+            "iterations": iterations,
+            "estimate": estimate,
+            "momentum": momentum,
+            "shrinkage": shrinkage,
+            "synchronized": synchronized,
+        }
+        super().__init__(
+            settings,
+            center,
+            scale,
+            beta_initializer=beta_initializer,
+            gamma_initializer=gamma_initializer,
+            beta_regularizer=beta_regularizer,
+            gamma_regularizer=gamma_regularizer,
+            beta_constraint=beta_constraint,
+            gamma_constraint=gamma_constraint,
+            **kwargs,
         )
-        self.axis = settings.axis
-        self.group_size = settings.group_size
-        self.epsilon = settings.epsilon
-        self.iterations = settings.iterations
-        self.estimate = settings.estimate
-        self.momentum = settings.momentum
-        self.shrinkage = None if shrinkage is None else settings.shrinkage
-        self.center = bool(center)
-        self.scale = bool(scale)
         self.recovery = check_choice("recovery", recovery, RECOVERIES)
-        self.synchronized = bool(synchronized)
-        self.beta_initializer = initializers.get(beta_initializer)
-        self.gamma_initializer = initializers.get(gamma_initializer)
-        self.beta_regularizer = regularizers.get(beta_regularizer)
-        self.gamma_regularizer = regularizers.get(gamma_regularizer)
-        self.beta_constraint = constraints.get(beta_constraint)
-        self.gamma_constraint = constraints.get(gamma_constraint)
         self.moving_mean_initializer = initializers.get(moving_mean_initializer)
         self.moving_variance_initializer = initializers.get(moving_variance_initializer)
-        self.supports_masking = True
-        self.gamma: Any = None
-        self.beta: Any = None
+        self.replaced_norm = replaced_norm
+        self.replaced_weights: NDArray[Any] | None = None
         self._warned = False
         self._remembered = RememberedWhitening()
-
-    @property
-    def _settings(self) -> Settings:
-        # Read afresh, so that setting `layer.momentum` works as it does on BatchNormalization.
-        return checked_once(**{name: getattr(self, name) for name in _SETTINGS})
 
     @property
     def _moving_matrix(self) -> Any:
@@ -205,46 +190,31 @@ class BatchWhitening(LayerWithStatistics):
         if not (self.built and self.estimate == "covariance"):
             raise AttributeError("Only a built layer with `estimate='covariance'` has variances")
         covariance = self._read(self.moving_covariance)
-        xp = backend.namespace(covariance)
+        xp = namespace_of(covariance)
         variances = Groups.of(self.moving_mean, covariance).unstack(xp, xp.diagonal(covariance))
         return xp.where(variances > self.epsilon, variances - self.epsilon, 0.0)
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         groups = self._settings.groups(input_shape)
         features = groups.features
-        if self.scale:
-            colors = self.recovery != "scale_shift"
-            self.gamma = self.add_weight(
-                name="gamma",
-                shape=weight_shape(self.recovery, groups),
-                initializer=self._initial_coloring(groups) if colors else self.gamma_initializer,
-                regularizer=self.gamma_regularizer,
-                constraint=self.gamma_constraint,
-                autocast=False,
-            )
-        if self.center:
-            self.beta = self.add_weight(
-                name="beta",
-                shape=(features,),
-                initializer=self.beta_initializer,
-                regularizer=self.beta_regularizer,
-                constraint=self.beta_constraint,
-                autocast=False,
-            )
+        coloring = {}
+        if self.scale and self.recovery != "scale_shift":
+            shape = weight_shape(self.recovery, groups)
+            coloring = {"shape": shape, "initializer": self._initial_coloring(groups)}
+        self._add_recovery(input_shape, features, **coloring)
         self.moving_mean = self._add_statistic(
             "moving_mean", (features,), self.moving_mean_initializer
         )
         name = f"moving_{self.estimate}"
         setattr(self, name, self._add_statistic(name, groups.shape, self._initial_matrices(groups)))
         self._add_steering(self._settings, features)
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={self.axis: features})
 
     def _initial_matrices(self, groups: Groups) -> Callable[..., Any]:
         def initializer(shape: tuple[int, int, int], dtype: str) -> Any:
             variances = backend.tensor(
                 self.moving_variance_initializer((groups.features,), dtype=dtype), dtype
             )
-            xp = backend.namespace(variances)
+            xp = namespace_of(variances)
             diagonals = variances if self.estimate == "covariance" else 1 / xp.sqrt(variances)
             padding = 1 - groups.stack(xp, backend.tensor(np.ones(groups.features), dtype))
             return xp.diagonal_matrix(groups.stack(xp, diagonals) + padding)
@@ -258,12 +228,12 @@ class BatchWhitening(LayerWithStatistics):
 
             if not isinstance(self.gamma_initializer, _MATRIX_INITIALIZERS):
                 scales = draw(groups.features)
-                return scaling_weight(backend.namespace(scales), scales, shape)
+                return scaling_weight(namespace_of(scales), scales, shape)
             if len(shape) == 2:
                 return draw(*shape)
             shapes = [part.shape for part in groups.unpad(keras.ops.zeros(shape))]
             parts = [keras.ops.broadcast_to(draw(*each[1:]), each) for each in shapes]
-            return groups.pad(backend.namespace(parts[0]), parts)
+            return groups.pad(namespace_of(parts[0]), parts)
 
         return initializer
 
@@ -278,12 +248,9 @@ class BatchWhitening(LayerWithStatistics):
         return self._whiten(inputs, training, mask)
 
     def _whiten(self, inputs: Any, training: bool | None, mask: Any) -> Any:
-        _inputs.require_dense_and_real(self, inputs)
-        inputs = _inputs.with_known_features(self, inputs)
-        _masks.require_whole_samples(self, inputs, mask)
+        inputs, mask = self._checked(inputs, mask)
         x, gamma, beta = self._read_batch(inputs), self._read(self.gamma), self._read(self.beta)
-        mask = None if mask is None else backend.tensor(mask, "bool")
-        xp, settings, state = backend.namespace(x), self._settings, self._state()
+        xp, settings, state = namespace_of(x), self._settings, self._state()
         if training and self.trainable:
             replicas = backend.replicas(x, settings.synchronized)
             if not self._warned:
@@ -314,7 +281,7 @@ class BatchWhitening(LayerWithStatistics):
             warnings.warn(message, stacklevel=1)
         else:
             copies = replicas.count if replicas and settings.synchronized else 1
-            backend.warn_when_few(x, settings.axis, most // copies, message)
+            namespace_of(x).warn_when_few(x, settings.axis, most // copies, message)
 
     def _read_batch(self, inputs: Any) -> Any:
         """A batch in the half precision that the output will have stays in it."""
@@ -327,27 +294,30 @@ class BatchWhitening(LayerWithStatistics):
     def _whitening_in_numpy(self) -> NDArray[Any]:
         """The G that inference goes by, as this backend computes it."""
         state = self._state()
-        whitening = estimated_whitening(backend.namespace(state.matrix), self._settings, state)
+        whitening = estimated_whitening(namespace_of(state.matrix), self._settings, state)
         return np.asarray(keras.ops.convert_to_numpy(whitening))
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        _STAMP.write(store, self.estimate)
         if self.replaced_weights is not None:
             store[_REPLACED] = self.replaced_weights
 
     def load_own_variables(self, store: Any) -> None:
-        entries = _STAMP.checked(store, self.estimate, self.name)
+        entries = {key: store[key] for key in list(store.keys())}
         replaced = entries.pop(_REPLACED, None)
         super().load_own_variables(entries)
         self.replaced_weights = None if replaced is None else np.array(replaced)
 
     def get_config(self) -> dict[str, Any]:
-        plain = (*_SETTINGS, "center", "scale", "recovery")
-        config = {**super().get_config(), **{name: getattr(self, name) for name in plain}}
-        config |= _recovery.config_of(self)
+        config = {**super().get_config(), "recovery": self.recovery}
         for name in ("moving_mean_initializer", "moving_variance_initializer"):
             config[name] = initializers.serialize(getattr(self, name))
         if self.replaced_norm:
-            config["replaced_norm"] = keras.saving.serialize_keras_object(dict(self.replaced_norm))
+            # Loading must not need a user's own constraint or initializer, which is not in use.
+            stock = {name: x for name, x in self.replaced_norm.items() if not _is_users_own(x)}
+            config["replaced_norm"] = keras.saving.serialize_keras_object(stock)
         return config
+
+
+def _is_users_own(value: Any) -> bool:
+    return callable(value) and not type(value).__module__.startswith("keras.")

@@ -9,9 +9,18 @@ from keras import ops
 
 from bwkeras._backends import backend
 from bwkeras.layers import _inputs
-from bwref.internal import MAX_ENTRIES, apply_per_example, check_axis, check_count, refuse
+from bwref.internal import (
+    MAX_ENTRIES,
+    apply_per_example,
+    check_axis,
+    check_count,
+    namespace_of,
+    published_as,
+    refuse,
+)
 
 
+@published_as("bwkeras.layers.conditional_coloring")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class ConditionalColoring(keras.layers.Layer):
     """Colors each example by its class c: ``y = (W + W_c) x + β + β_c``.
@@ -81,7 +90,7 @@ class ConditionalColoring(keras.layers.Layer):
         _inputs.require_dense_and_real(self, inputs[0])
         x, given = backend.tensor(inputs[0], self.compute_dtype), ops.reshape(inputs[1], (-1,))
         xp, labels = (
-            backend.namespace(x),
+            namespace_of(x),
             ops.clip(ops.cast(given, "int32"), 0, self.num_classes - 1),
         )
         known = ops.equal(ops.cast(labels, given.dtype), given)

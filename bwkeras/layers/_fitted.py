@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bwkeras._backends import backend, keras_private, output_dtype, statistics_dtype
 from bwkeras.layers import _exporting, _inputs
-from bwref.internal import Array, Namespace
+from bwref.internal import Array, Namespace, namespace_of
 
 
 class _Count(keras.Variable):
@@ -43,7 +43,7 @@ class FittedLayer(keras.layers.Layer):
         """
         return statistics_dtype(self)
 
-    def compute_output_spec(self, inputs: Any) -> Any:
+    def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         shape, ragged = self.compute_output_shape(inputs.shape), inputs.ragged
         return keras.KerasTensor(shape, output_dtype(self), ragged=ragged)
 
@@ -72,6 +72,11 @@ class FittedLayer(keras.layers.Layer):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         tf = sys.modules.get("tensorflow")
+        if tf and tf.is_symbolic_tensor(inputs) and inputs.shape.rank is None:
+            raise ValueError(
+                f"The layer {self.name!r} must know its input's number of axes. Give "
+                "`decode_image` the argument `expand_animations=False`, or use `tf.ensure_shape`."
+            )
         if tf and keras.backend.backend() != "tensorflow" and _is_in_a_graph(tf, inputs):
             # A tf.data pipeline, which other backends' operations cannot enter.
             from bwkeras._backends import tensorflow
@@ -93,7 +98,7 @@ class FittedLayer(keras.layers.Layer):
     def _run(self, glue: Any, inputs: Any, weights: Sequence[Any]) -> Any:
         _inputs.require_dense_and_real(self, inputs)
         x, *values = (glue.tensor(value, statistics_dtype(self)) for value in (inputs, *weights))
-        xp = glue.namespace(x)
+        xp = namespace_of(x)
         # Under TF32 the product is in float64, which the formats of an export lack.
         xp = xp.without_tf32() if xp.tf32 and _exporting.is_exporting() else xp
         return glue.tensor(self._map(xp, x, values), output_dtype(self))

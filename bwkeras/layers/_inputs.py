@@ -1,10 +1,12 @@
-"""What a layer may be given besides a dense tensor of known shape, mostly by TensorFlow."""
+"""What a layer may be given besides a dense tensor of known shape, and Keras's own masks."""
 
 from collections.abc import Callable
 from typing import Any
 
-from bwkeras._backends import backend
-from bwref.internal import refuse
+import keras
+
+from bwkeras._backends import keras_private
+from bwref.internal import namespace_of, refuse
 
 
 def is_ragged(inputs: Any) -> bool:
@@ -47,4 +49,31 @@ def with_known_features(layer: Any, x: Any) -> Any:
         return x
     shape: list[int | None] = [None] * len(x.shape)
     shape[layer.axis] = layer.input_spec.axes[layer.axis]
-    return backend.namespace(x).with_shape(x, shape)
+    return namespace_of(x).with_shape(x, shape)
+
+
+# In these versions a model's graph may compute the mask a second time.
+_RECOMPUTES = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+
+
+def require_whole_samples(layer: Any, inputs: Any, mask: Any) -> None:
+    """Refuse a mask from an earlier layer if it runs along the feature axis.
+
+    Such a mask covers the input's first axes, whichever holds the features.
+    """
+    if mask is None or len(mask.shape) <= layer.axis % len(inputs.shape):
+        return
+    pairs = zip(mask.shape, inputs.shape, strict=False)
+    leading = all(a == b or not isinstance(a, int) or not isinstance(b, int) for a, b in pairs)
+    if leading and _is_passed_on(mask, keras_private.mask_of(inputs)):
+        raise ValueError(
+            f"The mask that reaches {layer.name!r} covers the first axes of its input, "
+            f"{tuple(mask.shape)} of {tuple(inputs.shape)}, and so hides single features along "
+            f"axis={layer.axis}. Only whole samples can be left out: put the features last, or "
+            "pass a `mask` with the input's shape less that axis."
+        )
+
+
+def _is_passed_on(mask: Any, attached: Any) -> bool:
+    alike = attached is not None and tuple(attached.shape) == tuple(mask.shape)
+    return mask is attached or (_RECOMPUTES and alike)

@@ -7,9 +7,18 @@ import keras
 
 from bwkeras._backends import streams
 from bwkeras.layers._fitted import FittedLayer
-from bwref.internal import Array, Namespace, Patches, check_choice, check_count, check_pair
+from bwref.internal import (
+    Array,
+    Namespace,
+    Patches,
+    check_choice,
+    check_count,
+    check_pair,
+    published_as,
+)
 
 
+@published_as("bwkeras.layers.patch_whitening")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class PatchWhitening(FittedLayer):
     """A fixed first convolution, which decorrelates the patches of the adapted images.
@@ -94,8 +103,6 @@ class PatchWhitening(FittedLayer):
             self._ensure_weights(self._patches.channels("inputs", input_shape, None))
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
-        if len(input_shape) == 3 and self.channels:  # one image
-            return self.compute_output_shape((1, *input_shape))[1:]
         channels = self._patches.channels("inputs", input_shape, self.channels)
         return self._patches.output_shape(input_shape, channels)
 

@@ -2,50 +2,27 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 import keras
 
 from bwkeras._backends import backend
-from bwkeras.layers import _exporting, _inputs, _masks, _recovery
-from bwkeras.layers._method import LayerWithMethod
+from bwkeras.layers import _exporting
+from bwkeras.layers._norm import WhiteningNorm
 from bwref.internal import (
     Namespace,
-    Settings,
     check_axis,
     check_count,
-    checked_once,
     group,
     instance,
+    namespace_of,
+    published_as,
     refuse,
 )
 
 
-class PerExampleWhitening(LayerWithMethod):
-    """What the family shares: settings, a scale and a shift, masks and dtypes."""
-
-    def __init__(self, settings: dict[str, Any], center: bool, scale: bool, **kwargs: Any) -> None:
-        given = {"gamma_initializer": "ones", "beta_initializer": "zeros", **kwargs}
-        own = {
-            name: module.get(given.pop(name, None)) for name, module in _recovery.ARGUMENTS.items()
-        }
-        super().__init__(settings["method"], **given)
-        settings = settings | {"method": self.method}
-        checked = Settings(**settings)
-        for name, value in (own | {name: getattr(checked, name) for name in settings}).items():
-            setattr(self, name, value)
-        self.center, self.scale, self.supports_masking = bool(center), bool(scale), True
-        self.gamma: Any = None
-        self.beta: Any = None
-
-    @property
-    def _setting_names(self) -> list[str]:
-        return [field.name for field in fields(Settings) if hasattr(self, field.name)]
-
-    @property
-    def _settings(self) -> Settings:
-        return checked_once(**{name: getattr(self, name) for name in self._setting_names})
+class PerExampleWhitening(WhiteningNorm):
+    """What the family shares: its weights, and how it reads a batch."""
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         features = check_axis(self.axis, input_shape)
@@ -55,38 +32,25 @@ class PerExampleWhitening(LayerWithMethod):
             )
         if message := self._warning(input_shape):
             warnings.warn(f"{message} (Layer {self.name!r})", stacklevel=1)
-        for name, wanted in (("gamma", self.scale), ("beta", self.center)):
-            roles = {role: getattr(self, f"{name}_{role}") for role in _recovery.ROLES}
-            if wanted:
-                setattr(
-                    self,
-                    name,
-                    self.add_weight(name=name, shape=(features,), autocast=False, **roles),
-                )
-        self.input_spec = keras.InputSpec(ndim=len(input_shape), axes={self.axis: features})
+        self._add_recovery(input_shape, features)
 
     def _warning(self, shape: Sequence[int | None]) -> str | None:
         raise NotImplementedError
 
     def _arguments(self, inputs: Any, mask: Any) -> tuple[Namespace, Any, Any, Any, Any]:
         """The namespace, x, the scale, the shift and the mask, as the core takes them."""
-        _inputs.require_dense_and_real(self, inputs)
-        inputs = _inputs.with_known_features(self, inputs)
-        _masks.require_whole_samples(self, inputs, mask)
+        inputs, mask = self._checked(inputs, mask)
         x, gamma, beta = map(self._read, (inputs, self.gamma, self.beta))
-        xp = backend.namespace(x)
+        xp = namespace_of(x)
         # Under TF32 the small matrices are in float64, which the formats of an export lack.
         xp = xp.without_tf32() if xp.tf32 and _exporting.is_exporting() else xp
-        return xp, x, gamma, beta, None if mask is None else backend.tensor(mask, "bool")
+        return xp, x, gamma, beta, mask
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape
 
-    def get_config(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in (*self._setting_names, "center", "scale")}
-        return {**super().get_config(), **plain, **_recovery.config_of(self)}
 
-
+@published_as("bwkeras.layers.per_example")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class InstanceWhitening(PerExampleWhitening):
     """`bwref.instance_whiten`, which whitens each example by itself, with a scale and a shift.
@@ -123,6 +87,7 @@ class InstanceWhitening(PerExampleWhitening):
         return backend.tensor(instance.whiten(xp, self._settings, *arrays), self.compute_dtype)
 
 
+@published_as("bwkeras.layers.per_example")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class GroupWhitening(PerExampleWhitening):
     """``GroupNormalization`` that also decorrelates the groups, as `bwref.group_whiten`.

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from bwkeras._backends import statistics_dtype
-from bwkeras.layers._method import LayerWithMethod
+from bwkeras.layers._norm import WhiteningNorm
 from bwref.internal import Settings, State, state_from, steering_shape
 
 _STEERING = "steering"
 
 
-class LayerWithStatistics(LayerWithMethod):
+class LayerWithStatistics(WhiteningNorm):
     """Has a moving mean and moving matrices, and ``moving_steering`` if it needs that.
 
     The steering has no part in any prediction. So a file holds it by name and outside the numbered

@@ -9,9 +9,16 @@ import numpy as np
 from bwkeras._backends import backend
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwkeras.layers._running import LayerWithStatistics
-from bwref.internal import MovingAverage, check_number, few_samples_for_layer, switchable
+from bwref.internal import (
+    MovingAverage,
+    check_number,
+    few_samples_for_layer,
+    published_as,
+    switchable,
+)
 
 
+@published_as("bwkeras.layers.switchable_whitening")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class SwitchableWhitening(PerExampleWhitening, LayerWithStatistics):
     """Whitens each example by a learned mixture of the batch's statistics and its own.
@@ -58,8 +65,6 @@ class SwitchableWhitening(PerExampleWhitening, LayerWithStatistics):
         settings = {"axis": axis, "epsilon": epsilon, "method": method, "iterations": iterations}
         settings |= {"group_size": group_size, "momentum": momentum, "synchronized": synchronized}
         super().__init__(settings | {"shrinkage": shrinkage}, center, scale, **kwargs)
-        if shrinkage is None:
-            self.shrinkage = None  # It follows the method, which loading can change.
         self.statistics, self.tied = switchable.checked_kinds(statistics), bool(tied)
         allowed = "a finite number, 0 or more"
         self.initial_variance = check_number("initial_variance", initial_variance, allowed)

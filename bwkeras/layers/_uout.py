@@ -6,9 +6,10 @@ from typing import Any
 import keras
 
 from bwkeras.layers import _inputs
-from bwref.internal import check_number
+from bwref.internal import check_number, published_as
 
 
+@published_as("bwkeras.layers.uout")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class Uout(keras.layers.Layer):
     """In training, multiplies each entry by ``1 + r``, with r uniform in (−β, β).

@@ -9,27 +9,28 @@ from typing import Any
 import keras
 
 from bwkeras._backends import streams
-from bwkeras.layers import _inputs
+from bwkeras.layers import _inputs, _stored
 from bwkeras.layers._fitted import FittedLayer
-from bwkeras.layers._stamps import Stamp
 from bwref import Moments, WhiteningTransform, fit_whitening
 from bwref.internal import (
     Array,
     Form,
+    Layout,
     Namespace,
     Options,
+    as_batches,
     check_axes,
     check_count,
     check_transform,
     is_array,
     is_labelled,
+    published_as,
     refuse,
     without_labels,
 )
 
-_STAMP = Stamp("invert", (False, True))
 
-
+@published_as("bwkeras.layers.whitening")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class Whitening(FittedLayer):
     """A preprocessing layer that whitens by a data set's statistics: ``y = G (x − mean)``.
@@ -83,6 +84,7 @@ class Whitening(FittedLayer):
         self._form = Form(options, check_axes(axis), bool(invert), max_rank)
         axes = self._form.axis
         self.feature_shape: tuple[int, ...] | None = None
+        self._adapted_rank: int | None = None
         self.supports_masking = len(axes) == 1 or not options.rotates
         if feature_shape is not None:
             if not isinstance(feature_shape, list | tuple) or len(feature_shape) != len(axes):
@@ -115,8 +117,7 @@ class Whitening(FittedLayer):
         if is_array(data) and not is_labelled(data):
             data = without_labels(data)
         elif not isinstance(data, Moments):
-            data = [data] if isinstance(data, tuple) else data
-            batches = streams.read(data, example_rank=len(self._form.axis)).batches
+            batches = streams.read(as_batches(data), example_rank=len(self._form.axis)).batches
             data = map(without_labels, batches)
         transform = fit_whitening(data, axis=self._form.axis, **asdict(self._form.options))
         shape = transform.mean.shape
@@ -125,6 +126,12 @@ class Whitening(FittedLayer):
                 f"The layer has features of shape {self.feature_shape}, but `data` has {shape}"
             )
         self._assign(transform)
+        self._adapted_rank = self._form.rank_of(transform)
+
+    def _layouts(self, shape: Sequence[int | None]) -> tuple[Layout, Layout]:
+        """Where the features are in an input of ``shape``, and in its output."""
+        is_one_example = len(shape) + 1 == self._adapted_rank
+        return self._form.layouts((1, *shape) if is_one_example else shape, self.feature_shape)
 
     def _add_weights(self, feature_shape: tuple[int, ...]) -> None:
         self._add_statistics(self._form.shapes(math.prod(feature_shape)))
@@ -137,31 +144,31 @@ class Whitening(FittedLayer):
         self._set_statistics(values, transform.count)
 
     def build(self, input_shape: Sequence[int | None]) -> None:
-        given, _ = self._form.layouts(input_shape, self.feature_shape)
+        given, _ = self._layouts(input_shape)
         if self.feature_shape is None:
             self._add_weights(given.shape)
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
-        given, result = self._form.layouts(input_shape, self.feature_shape)
+        given, result = self._layouts(input_shape)
         return given.replaced(input_shape, result.shape)
 
     def _run(self, glue: Any, inputs: Any, weights: Sequence[Any]) -> Any:
         run = partial(super()._run, glue, weights=weights)
         if not _inputs.is_ragged(inputs):
             return run(inputs)
-        given, _ = self._form.layouts(tuple(inputs.shape), self.feature_shape)
+        given, _ = self._layouts(tuple(inputs.shape))
         return _inputs.map_ragged(run, inputs, given.axes(len(inputs.shape)).start)
 
     def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
-        layouts = self._form.layouts(tuple(x.shape), self.feature_shape)
+        layouts = self._layouts(tuple(x.shape))
         return self._form.apply(xp, x, weights, layouts)
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        _STAMP.write(store, self._form.invert)
+        _stored.write_settings(store, {"invert": self._form.invert})
 
     def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(_STAMP.checked(store, self._form.invert, self.name))
+        super().load_own_variables(_stored.without_settings(store, {"invert": self._form.invert}))
 
     def get_config(self) -> dict[str, Any]:
         form = asdict(self._form)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bwkeras._backends import backend
 from bwkeras.models._optimizers import Optimizers
 from bwkeras.models._parts import Tensor
-from bwref.internal import check_choice, check_count
+from bwref.internal import check_choice, check_count, published_as
 
 # The cost of a logit that should be high: to the discriminator, and to the generator.
 _LOSSES: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
@@ -20,6 +20,7 @@ _LOSSES: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 }
 
 
+@published_as("bwkeras.models.gan")
 @keras.saving.register_keras_serializable(package="bwkeras")
 class GAN(keras.Model):
     """A generator and a discriminator that train against each other with ``fit``.

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from bwref._arrays.inputs import read, require_finite
 from bwref._arrays.namespaces import Array, namespace_of
+from bwref._naming import published_as
 
 
+@published_as("bwref.sequences")
 class Diversity(NamedTuple):
     """The running moments of matrices ``M₁ … M_T``. Make one with `diversity`.
 

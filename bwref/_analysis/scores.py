@@ -13,8 +13,8 @@ def frechet_distance(first: Moments, second: Moments) -> float:
         roots.append(vectors * xp.sqrt(values))
     # The singular values of this product are the eigenvalues of (Σ₁ Σ₂)^½, singular or not.
     overlap = xp.sum(xp.linalg.svdvals(xp.multi_dot(xp.matrix_transpose(roots[0]), roots[1])))
-    apart, spread = first.mean - second.mean, sum(xp.sum(root * root) for root in roots)
-    return max(0.0, float(xp.sum(apart * apart) + spread - 2 * overlap))
+    apart, traces = first.mean - second.mean, sum(xp.sum(root * root) for root in roots)
+    return max(0.0, float(xp.sum(apart * apart) + traces - 2 * overlap))
 
 
 def inception_score(probabilities: Array) -> float:

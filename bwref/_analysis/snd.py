@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import check_axis, check_count, refuse
-from bwref._arrays.inputs import as_array, read, require_finite
-from bwref._arrays.namespaces import Array, FullNamespace, namespace_of
-from bwref._batch.plan import plan_for
+from bwref._arrays.inputs import as_array, read, require_finite, require_values
+from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._batch.settings import Settings
+from bwref._batch.step import plan_for
+from bwref._naming import published_as
 
 Normalizer = str | Callable[[Any], Any]
 
@@ -22,6 +23,7 @@ They are the part of the batch that does not vary, so at this share the SND come
 """
 
 
+@published_as("bwref.disturbance")
 class Disturbance(NamedTuple):
     """The SND, and what it was computed from.
 
@@ -126,6 +128,7 @@ def snd_details(
         ((30, 4, 8), (4, 3))
     """
     data = as_array("data", data)
+    require_values("snd", data)
     xp, shape = namespace_of(data), tuple(data.shape)
     check_axis(axis, shape)
     if axis % len(shape) == 0:
@@ -175,7 +178,7 @@ def snd_details(
     return disturbance(xp, outputs, probes)
 
 
-def disturbance(xp: FullNamespace, outputs: Array, probes: NDArray[np.intp]) -> Disturbance:
+def disturbance(xp: Namespace, outputs: Array, probes: NDArray[np.intp]) -> Disturbance:
     """Eq. 3 over outputs of shape (batches, probes, features)."""
     distances = xp.linalg.vector_norm(outputs - xp.mean(outputs, axis=0), axis=-1)
     per_sample, per_batch = xp.mean(distances, axis=0), xp.mean(distances, axis=1)
@@ -189,7 +192,7 @@ def disturbance(xp: FullNamespace, outputs: Array, probes: NDArray[np.intp]) -> 
     )
 
 
-def _vectors(xp: FullNamespace, batch: Array, axis: int, rows: NDArray[np.intp]) -> Array:
+def _vectors(xp: Namespace, batch: Array, axis: int, rows: NDArray[np.intp]) -> Array:
     """The feature vectors of ``batch`` with the given numbers."""
     order = [i for i in range(batch.ndim) if i != axis % batch.ndim]
     last = xp.permute_dims(batch, (*order, axis % batch.ndim))

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from bwref._arrays.checks import MAX_ENTRIES, check_axis, refuse
-from bwref._arrays.inputs import read, require_finite
-from bwref._arrays.namespaces import Array, FullNamespace
+from bwref._arrays.inputs import read, require_finite, require_values
+from bwref._arrays.namespaces import Array, Namespace
 from bwref._batch import step
 from bwref._batch.settings import Settings
+from bwref._matrices.methods.eigen import change_in_basis, decompose
 
 _FLOAT32 = 2.0**-23
 
@@ -23,7 +24,7 @@ def spectrum(x: Any, *, axis: int = -1) -> Any:
         x: An array of rank 2 or more, with d features along ``axis``.
 
     Returns:
-        Shape (d,), in float32 at least.
+        Shape (d,), in float32 at least. Every framework can take its first derivative.
 
     Example:
         >>> spectrum([[2, 1, 1], [-2, 1, 1], [2, 0, 0], [-2, 0, 0]]).round(6)
@@ -34,9 +35,13 @@ def spectrum(x: Any, *, axis: int = -1) -> Any:
         allowed = f"a shape whose covariance has at most {MAX_ENTRIES:,} entries"
         raise refuse("x.shape", tuple(array.shape), allowed)
     require_finite("x", array)
-    wide = xp.widen(xp.stop_gradient(array))
-    moments = step.measure(xp, Settings(method="zca", axis=axis), wide)
-    values = eigenvalues(xp, moments.covariance[0, ...], given.epsilon, moments.mean)
+    _, mean, covariance = step.measure(xp, Settings(method="zca", axis=axis), xp.widen(array))
+    covariance = covariance[0, ...]
+    values = eigenvalues(xp, xp.stop_gradient(covariance), given.epsilon, xp.stop_gradient(mean))
+    if xp.differentiates and xp.recorded_by(covariance) != "nothing":
+        # This adds zeros, which carry each eigenvalue's first derivative.
+        change = change_in_basis(xp, covariance, decompose(xp, covariance)[1])
+        values = xp.where(values > 0, values + xp.diagonal(change), values)
     return xp.cast(values, array.dtype)
 
 
@@ -49,13 +54,13 @@ def condition_number(x: Any, *, axis: int = -1) -> float:
         >>> condition_number([[2.0, 1.0], [-2.0, 1.0], [2.0, 0.0], [-2.0, 0.0]])
         16.0
     """
-    values = spectrum(x, axis=axis)
+    xp, array, _ = read("x", x)
+    require_values("condition_number", array)
+    values = xp.stop_gradient(spectrum(x, axis=axis))
     return float(values[0]) / float(values[-1]) if values[-1] > 0 else float("inf")
 
 
-def eigenvalues(
-    xp: FullNamespace, covariance: Array, data_epsilon: float, mean: Any = 0.0
-) -> Array:
+def eigenvalues(xp: Namespace, covariance: Array, data_epsilon: float, mean: Any = 0.0) -> Array:
     """Descending eigenvalues, with zeros for those within the data's or the solver's rounding.
 
     That is judged on the correlation matrix, so that no feature's unit hides another.

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from bwref._arrays.checks import refuse
 from bwref._arrays.inputs import read_together
-from bwref._arrays.namespaces import Array, FullNamespace
+from bwref._arrays.namespaces import Array, Namespace
 from bwref._matrices.ridge import is_not_covariance
+from bwref._naming import published_as
 
 
+@published_as("bwref.dropout")
 class Variances(NamedTuple):
     """The variance that a norm sees, as a number or one for each feature or unit.
 
@@ -163,7 +165,7 @@ def covariance_shift(keep: Any, mean: Any, covariance: Any) -> Any:
     return -xp.eigvalsh(-xp.multi_dot(whitening, test, xp.matrix_transpose(whitening)))
 
 
-def _covariances(keep: Any, mean: Any, covariance: Any) -> tuple[FullNamespace, Array, Array]:
+def _covariances(keep: Any, mean: Any, covariance: Any) -> tuple[Namespace, Array, Array]:
     xp, (p, c, test) = read_together(keep=keep, mean=mean, covariance=covariance)
     _check(xp, keep=p)
     shape = tuple(test.shape)
@@ -178,7 +180,7 @@ def _covariances(keep: Any, mean: Any, covariance: Any) -> tuple[FullNamespace, 
     return xp, test + xp.diagonal_matrix(_noise(p, c, xp.diagonal(test))), test
 
 
-def _unit(xp: FullNamespace, covariance: Array) -> Array:
+def _unit(xp: Namespace, covariance: Array) -> Array:
     """Give constant features a variance of 1."""
     return covariance + xp.diagonal_matrix(xp.cast(xp.diagonal(covariance) == 0, covariance.dtype))
 
@@ -209,12 +211,12 @@ _RANGES: dict[str, tuple[Callable[[Array], Array], str]] = {
 }
 
 
-def _check(xp: FullNamespace, **values: Array) -> None:
+def _check(xp: Namespace, **values: Array) -> None:
     for name, value in values.items():
         holds, allowed = _RANGES[name]
         _require(xp, name, value, holds(value), allowed)
 
 
-def _require(xp: FullNamespace, name: str, value: Array, holds: Array, allowed: str) -> None:
+def _require(xp: Namespace, name: str, value: Array, holds: Array, allowed: str) -> None:
     if xp.is_concrete(holds) and not bool(xp.all(holds)):
         raise refuse(name, float(xp.reshape(value, (-1,))[~xp.reshape(holds, (-1,))][0]), allowed)

@@ -82,8 +82,8 @@ class Groups:
         size, per_block = self.size, -(-wider.size // self.size)
         matrices = xp.pad_to(matrices, (wider.count * per_block, size, size))
         blocks = xp.reshape(matrices, (wider.count, per_block, size, 1, size))
-        spread = blocks * xp.identity(per_block, matrices)[:, None, :, None]
-        wide = xp.reshape(spread, (wider.count, per_block * size, per_block * size))
+        on_diagonal = blocks * xp.identity(per_block, matrices)[:, None, :, None]
+        wide = xp.reshape(on_diagonal, (wider.count, per_block * size, per_block * size))
         return _cropped(wide, wider.shape)
 
     def from_block_diagonal(self, xp: Namespace, matrices: Array, wider: "Groups") -> Array:

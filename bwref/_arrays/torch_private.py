@@ -27,11 +27,6 @@ _SHARDED = "_fsdp_wrapped_module"
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", _SHARDED)
 
 
-def is_dtensor(x: Any) -> bool:
-    """Whether ``x`` is sharded over a mesh. Importing ``DTensor`` to ask would be slow."""
-    return hasattr(x, "device_mesh")
-
-
 class Module(nn.Module):
     """A module that keeps its buffers from half precision, and sees a state before loading it."""
 
@@ -41,9 +36,6 @@ class Module(nn.Module):
         """May change ``state``, or refuse it with a ValueError."""
         raise NotImplementedError
 
-    def _after_loading(self) -> None:
-        """May note what the buffers now hold."""
-
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
         try:
             self._before_loading(state, prefix, metadata.get("version"))
@@ -52,7 +44,6 @@ class Module(nn.Module):
             errors.append(f"{prefix[:-1] or type(self).__name__}: {error}")
         else:
             super()._load_from_state_dict(state, prefix, metadata, *others)
-            self._after_loading()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_digits(x: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ from typing import Any
 
 from bwref._arrays.inputs import Input, read
 from bwref._batch import step
-from bwref._batch.plan import plan_for
 from bwref._batch.running import State, SteeredState, initial_state, state_from
 from bwref._batch.settings import Settings, warn_if_few_samples
 from bwref._batch.steering import steering_shape
+from bwref._batch.step import plan_for
+from bwref._naming import published_as
 
 
+@published_as("bwref.estimator")
 class RunningEstimator:
     """Population statistics for inference, as moving averages over training batches.
 

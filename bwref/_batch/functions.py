@@ -1,16 +1,21 @@
 """Whitening a batch by its own statistics."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from bwref._arrays.inputs import read
+import numpy as np
+
+from bwref._arrays.inputs import as_array, read
+from bwref._arrays.namespaces import namespace_of
 from bwref._batch import step
-from bwref._batch.plan import Saved, plan_for
-from bwref._batch.settings import Settings, warn_if_few_samples
+from bwref._batch.settings import DEFAULT_METHOD, Settings, warn_if_few_samples
+from bwref._batch.step import Saved, plan_for
 from bwref._matrices.methods import METHODS
 from bwref._matrices.moments import Moments
 from bwref._matrices.ridge import is_not_covariance
-from bwref._matrices.solve import solve_stack
+from bwref._matrices.solve import whitening_of_stack
+from bwref._naming import published_as
+from bwref._passes import choose
 
 
 def whiten(
@@ -26,7 +31,7 @@ def whiten(
     """Centre and whiten a batch by its own statistics, as the layer does in training.
 
     With samples as rows, each group gets ``xc = x − mean``, ``Σ = xcᵀ xc / m + ridge`` and
-    ``y = xc Gᵀ``, where G is the `whitening_matrix` of Σ. On JAX and PyTorch arrays, reverse-mode
+    ``y = xc Gᵀ``, where G is the `whitening_matrix` of Σ. In every framework, reverse-mode
     differentiation uses the pullback of `whiten_vjp`.
 
     Args:
@@ -106,7 +111,7 @@ def whiten_vjp(
     if METHODS[settings.method].needs_autodiff and not given.xp.differentiates:
         raise ValueError(
             f"The method {method!r} was registered without `backward`, and this array library "
-            "cannot differentiate it. Register one, or pass a JAX or PyTorch array."
+            "cannot differentiate it. Register one, or pass a framework's tensor."
         )
     plan = plan_for(given.xp, settings, given.array)
     warn_if_few_samples(settings, given.array.shape)
@@ -167,7 +172,7 @@ def whitening_matrix(covariance: Any, method: str, *, iterations: int = 5) -> An
             "If a feature is constant, add a small multiple of the identity."
         )
     matrices = xp.where(invalid[..., None, None], float("nan"), given.array)
-    return given.result(solve_stack(xp, settings, matrices))
+    return given.result(whitening_of_stack(xp, settings, matrices))
 
 
 def moments(x: Any, *, axis: int = -1, group_size: int | None = None) -> Moments:
@@ -184,3 +189,48 @@ def moments(x: Any, *, axis: int = -1, group_size: int | None = None) -> Moments
     given = read("x", x)
     settings = Settings(method="zca", axis=axis, group_size=group_size)
     return step.measure(given.xp, settings, given.array)
+
+
+@published_as("bwref.functions")
+class Kernels(NamedTuple):
+    """What `kernels` found.
+
+    Attributes:
+        name: The implementation, as the environment variable ``BWREF_KERNELS`` takes it.
+        reason: Why it is this one.
+
+    Example:
+        >>> import bwref
+        >>> bwref.kernels(np.zeros((100, 4))).name
+        'portable-cpu'
+    """
+
+    name: str
+    reason: str
+
+
+def kernels(x: Any = None, *, axis: int = -1, group_size: int | None = 64) -> Kernels:
+    """Which code would whiten a batch like ``x``, and why. ``BWREF_KERNELS`` forces a choice.
+
+    The fused kernels run on PyTorch's or XLA's own threads, and for NumPy on as many as its BLAS
+    has. Their results do not depend on the number. They keep the input and no copy, so PyTorch
+    refuses a backward pass if it was changed in place, as it does for its own batch norm. The
+    Triton kernels compile during the first step. With channels first, they take only maps whose
+    positions are a multiple of 16, so not 14 × 14. A compiled step keeps the choice of its trace.
+
+    Args:
+        x: An array of any library, whose values are not read. By default, float32 images in NumPy.
+        axis: The feature axis.
+        group_size: As for `whiten`. For a layer with ``recovery="coloring"``, pass None.
+
+    Example:
+        >>> kernels(np.zeros((100, 4), "float64")).reason
+        'the fused passes take float32'
+    """
+    x = np.broadcast_to(np.float32(0), (64, 32, 32, 64)) if x is None else as_array("x", x)
+    groups = Settings(method=DEFAULT_METHOD, axis=axis, group_size=group_size).groups(x.shape)
+    xp = namespace_of(x)
+    choice = choose(
+        xp, x, x.dtype, groups.size, axis=axis, needs_each_op=xp.recorded_by(x) == "tracer"
+    )
+    return Kernels(choice.name, choice.reason)

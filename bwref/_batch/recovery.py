@@ -9,7 +9,7 @@ from typing import Any
 from bwref._arrays.checks import MAX_ENTRIES, check_axis, refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.inputs import read
-from bwref._arrays.namespaces import Array, FullNamespace, Namespace
+from bwref._arrays.namespaces import Array, Namespace
 from bwref._passes import select
 
 RECOVERIES = ("scale_shift", "group_coloring", "coloring")
@@ -109,7 +109,7 @@ def combine_backward(
 
 
 def matching_recovery(
-    xp: FullNamespace, mean: Array, whitening: Array, gain: Array, offset: Array
+    xp: Namespace, mean: Array, whitening: Array, gain: Array, offset: Array
 ) -> tuple[Array, Array]:
     """Each group's coloring W, and the shift b, with ``W G (x − mean) + b = gain ∘ x + offset``."""
     groups = Groups.of(mean, whitening)

@@ -1,17 +1,19 @@
-"""Running averages of the mean and of Σ or G, for use at inference."""
+"""A layer's state: the running averages of the mean and of Σ or G, and the G of inference."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from bwref._arrays.checks import refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
 from bwref._batch.settings import Settings
 from bwref._batch.shrinkage import shrunk
-from bwref._batch.steering import Steering, batch_weight, counted, steered
+from bwref._batch.steering import Steering, batch_weight, counted, steered, steering_shape
 from bwref._matrices.moments import Moments
-from bwref._matrices.solve import solve, solve_estimate
+from bwref._matrices.solve import whiten_groups, whitening_of_estimate
+from bwref._naming import published_as
 
 
 class Statistics(NamedTuple):
@@ -23,6 +25,7 @@ class Statistics(NamedTuple):
     whitening: Any
 
 
+@published_as("bwref.running")
 class RunningState(NamedTuple):
     """The state of a `RunningEstimator`.
 
@@ -42,6 +45,7 @@ class RunningState(NamedTuple):
     matrix: Any
 
 
+@published_as("bwref.running")
 class SteeredState(NamedTuple):
     """The state of a `RunningEstimator` with ``momentum="auto"``.
 
@@ -209,7 +213,7 @@ def state_of(xp: Namespace, settings: Settings, moments: Moments) -> RunningStat
     """The state that batches with these moments, and of this count, would lead to."""
     count, mean, covariance = moments
     covariance = shrunk(xp, settings.shrinkage, Groups.of(mean, covariance), count, covariance)
-    solved = solve(xp, settings, Moments(count, mean, covariance))
+    solved = whiten_groups(xp, settings, Moments(count, mean, covariance))
     averages_covariance = settings.estimate == "covariance"
     return RunningState(
         moments.mean, solved.covariance if averages_covariance else solved.whitening
@@ -221,4 +225,51 @@ def estimated_whitening(xp: Namespace, settings: Settings, state: State) -> Arra
     matrix: Array = state.matrix
     if settings.estimate == "whitening":
         return matrix + 0  # A copy: a backward pass may need it after the state has been updated.
-    return solve_estimate(xp, settings, Groups.of(state.mean, matrix), matrix)
+    return whitening_of_estimate(xp, settings, Groups.of(state.mean, matrix), matrix)
+
+
+class _Entry(NamedTuple):
+    settings: Settings
+    is_source: Callable[[Array], bool]
+    whitening: Array
+
+
+class RememberedWhitening:
+    """`estimated_whitening`, derived again only when the settings or the running matrices differ.
+
+    It goes by their values, since a framework has ways to write a variable that leave no trace.
+    Being neither a variable nor a container, it is not saved with the layer.
+    """
+
+    def __init__(self) -> None:
+        self._entry: _Entry | None = None
+
+    def __call__(self, xp: Namespace, settings: Settings, state: State) -> Array:
+        if settings.estimate == "whitening" or not xp.is_plain(state.matrix):
+            return estimated_whitening(xp, settings, state)
+        entry = self._entry  # Another thread may replace it.
+        if entry and entry.settings == settings and entry.is_source(state.matrix):
+            return entry.whitening
+        whitening = estimated_whitening(xp, settings, state)
+        if xp.is_plain(whitening):
+            self._entry = _Entry(settings, xp.equality_test(state.matrix), whitening)
+        return whitening
+
+
+def check_variables(
+    groups: Groups, weight: Array | None, bias: Array | None, state: State | None = None
+) -> None:
+    """Refuse what has been swapped for another shape, as by pruning."""
+    vector = (groups.features,)
+    rank = 1 if weight is None else len(weight.shape)
+    needed = {
+        "weight": (weight, {2: vector * 2, 3: groups.shape}.get(rank, vector)),
+        "bias": (bias, vector),
+    }
+    if state:
+        needed |= {"mean": (state.mean, vector), "matrix": (state.matrix, groups.shape)}
+    if isinstance(state, SteeredState):
+        needed["steering"] = (state.steering, steering_shape(groups.features))
+    for name, (array, shape) in needed.items():
+        if array is not None and tuple(map(int, array.shape)) != shape:
+            raise refuse(f"{name}.shape", tuple(array.shape), f"{shape}, to fit the input")

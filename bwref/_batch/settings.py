@@ -18,9 +18,28 @@ from bwref._arrays.checks import (
     refuse,
 )
 from bwref._arrays.groups import Groups
+from bwref._arrays.namespaces import Array
 from bwref._arrays.replicas import Replicas
-from bwref._batch.defaults import default_shrinkage
 from bwref._matrices.methods import METHODS, canonical_name
+
+DEFAULT_METHOD = "itn-cor"
+
+DEFAULT_GROUP_SIZE = 64
+"""That of `BatchWhitening`, and so of the tools. The shapes of stored weights depend on it."""
+
+
+def default_shrinkage(method: str) -> float | str:
+    """What ``shrinkage=None`` means. The paper's methods stay exactly the paper's."""
+    return "auto" if method == DEFAULT_METHOD else 0.0
+
+
+def default_epsilon(method: str) -> float:
+    """The ε of the PyTorch and Flax modules.
+
+    A method on the correlation matrix takes that of both frameworks' batch norm, and so treats
+    small features as that does. The others take the paper's.
+    """
+    return 1e-5 if method.endswith("-cor") else 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,3 +148,17 @@ def warn_if_few_samples(settings: Settings, shape: Sequence[Any]) -> None:
     (count, known), size = static_samples(settings, shape), settings.groups(shape).size
     if known and 0 < count <= size > 1 and not settings.shrinkage:
         warnings.warn(few_samples_message(count, size), stacklevel=3)
+
+
+def check_mask(settings: Settings, x: Array, mask: Array | None) -> None:
+    if mask is None:
+        return
+    positions, shape = list(x.shape), tuple(mask.shape)
+    del positions[settings.axis]
+    clash = any(
+        isinstance(have, int) and isinstance(need, int) and have not in (1, need)
+        for have, need in zip(shape, positions, strict=False)
+    )
+    if clash or len(shape) > len(positions):
+        allowed = f"{tuple(positions)}, the input's without axis {settings.axis}, or its first axes"
+        raise refuse("mask.shape", shape, allowed)

@@ -4,8 +4,3 @@ Products with the samples run in their own library and on their own device. What
 and all that is derived from that, is NumPy in float64: it is as accurate where a device has no
 float64, and can be stored and read without the framework.
 """
-
-from bwref._fitted.fit import fit_whitening
-from bwref._fitted.transform import WhiteningTransform
-
-__all__ = ["WhiteningTransform", "fit_whitening"]

@@ -21,7 +21,7 @@ _MANY = 32
 """So many features of one size are taken to share a unit, as an embedding's do."""
 
 
-class Problem(NamedTuple):
+class Covariance(NamedTuple):
     """``Σ = (1 − shrinkage) S + ridge · I``, for the features divided by ``scale``.
 
     Without centring, S is the second moment about zero, and ``mean`` is zero.
@@ -50,7 +50,7 @@ def solver_share(features: int) -> float:
     return max(features, _MARGIN) * _FLOAT64
 
 
-def pose(summary: Summary, options: Options) -> Problem:
+def covariance_to_whiten(summary: Summary, options: Options) -> Covariance:
     count, features = summary.count, summary.layout.features
     covariance: Any = None
     root: Any = None
@@ -109,20 +109,22 @@ def pose(summary: Summary, options: Options) -> Problem:
     noise = (spacing * weights) ** 2 + share * correction * about_mean * weights**2
     ridge = shrinkage * float(variances.mean()) + options.epsilon
     origin = mean if options.center else np.zeros_like(mean)
-    return Problem(origin, scale, covariance, root, variances, noise, shrinkage, ridge, dead)
+    return Covariance(origin, scale, covariance, root, variances, noise, shrinkage, ridge, dead)
 
 
 def _dead(variances: NDArray[Any], varies: NDArray[Any]) -> NDArray[Any]:
-    """The features that are within float32's rounding of the others, where all share a unit.
+    """The features that hold next to nothing, among many others that share a unit.
 
     A network's dead unit leaves such a residue, and whitening would raise it to the size of the
     signal. In a table, a small column may only have another unit, and stays.
     """
     deviations = np.sqrt(variances)
     typical = np.median(deviations[varies]) if varies.any() else 0.0
+    # Tiny both beside the others and by itself, unlike a flag beside sums of money.
+    tiny = varies & (deviations < _MARGIN * _FLOAT32 * min(typical, 1))
     alike = np.count_nonzero(varies & (typical / 4 < deviations) & (deviations < 4 * typical))
-    share_a_unit = alike >= max(_MANY, 0.9 * np.count_nonzero(varies))
-    return np.asarray(share_a_unit & varies & (deviations < _MARGIN * _FLOAT32 * typical))
+    share_a_unit = alike >= max(_MANY, 0.9 * np.count_nonzero(varies & ~tiny))
+    return np.asarray(share_a_unit & tiny)
 
 
 def _rounding(summary: Summary, mean: NDArray[Any], variances: NDArray[Any]) -> tuple[Any, float]:

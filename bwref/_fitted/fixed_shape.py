@@ -49,6 +49,12 @@ class Form:
             arguments["max_rank"] = linear.basis.shape[1]
         return arguments
 
+    def rank_of(self, transform: WhiteningTransform) -> int | None:
+        """That of a batch of the fitted data, if the axes count from its start."""
+        if min(self.axis) < 0 or (self.invert and self.options.rotates):
+            return None
+        return max(self.axis) + 1 + transform._layout.trailing
+
     def shapes(self, features: int) -> dict[str, tuple[int, ...]]:
         self.options.check_features(features)
         if rank := self.max_rank:

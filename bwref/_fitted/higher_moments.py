@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bwref._arrays.namespaces import Array, FullNamespace
+from bwref._arrays.namespaces import Array, Namespace
 from bwref._matrices.moments import Moments
 
 
-class Tails(NamedTuple):
+class HigherMoments(NamedTuple):
     """``E[q zᵀ]`` and ``E[q qᵀ]`` of centred samples z.
 
     The estimate needs only ``E‖z‖⁴``, so q is ``‖z‖²``. But if the features are to be standardized,
@@ -20,7 +20,7 @@ class Tails(NamedTuple):
     fourth: NDArray[Any]  # (1, 1) or (d, d)
 
     @classmethod
-    def measure(cls, xp: FullNamespace, centered: Array, per_feature: bool) -> "Tails":
+    def measure(cls, xp: Namespace, centered: Array, per_feature: bool) -> "HigherMoments":
         centered = xp.widen(centered)
         squares = centered * centered
         if not per_feature:
@@ -28,18 +28,18 @@ class Tails(NamedTuple):
         sums = (xp.to_numpy(xp.gram(squares, other)) for other in (centered, squares))
         return cls(*(total.astype(np.float64) / centered.shape[0] for total in sums))
 
-    def about(self, own: Moments, point: NDArray[Any]) -> "Tails":
+    def about(self, own: Moments, point: NDArray[Any]) -> "HigherMoments":
         """The same moments about ``point``, by expanding ``z + shift``."""
 
         def collapse(x: NDArray[Any], axis: int = 0) -> Any:
             return x.sum(axis, keepdims=True) if len(self.fourth) == 1 else x
 
         shift, covariance = own.mean - point, own.covariance[0]
-        spread, offset = collapse(np.diagonal(covariance)), collapse(shift**2)
+        variances, offset = collapse(np.diagonal(covariance)), collapse(shift**2)
         tilted = collapse(shift[:, None] * covariance)
-        cross = 2 * collapse(self.third * shift, 1) + np.outer(spread + offset / 2, offset)
-        return Tails(
-            self.third + 2 * tilted + np.outer(spread + offset, shift),
+        cross = 2 * collapse(self.third * shift, 1) + np.outer(variances + offset / 2, offset)
+        return HigherMoments(
+            self.third + 2 * tilted + np.outer(variances + offset, shift),
             self.fourth + cross + cross.T + 4 * collapse(tilted * shift, 1),
         )
 

@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import MAX_ENTRIES, check_choice, check_count, check_number, refuse
-from bwref._arrays.inputs import as_array, require_finite
+from bwref._arrays.inputs import as_array, require_finite, sliceable
+from bwref._arrays.labels import as_batches, without_labels
 from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._arrays.slices import slices
 from bwref._fitted import sources
-from bwref._fitted.arrays import sliceable
-from bwref._fitted.fit import from_summary
 from bwref._fitted.options import Options
-from bwref._fitted.transform import WhiteningTransform
+from bwref._fitted.transform import WhiteningTransform, from_summary
 
 Pair = tuple[int, int]
 """A number for the height, and one for the width."""
@@ -212,19 +211,14 @@ class Patches:
 
 def _batches(data: Any) -> Iterator[tuple[str, Any]]:
     """The images of each batch, with their name for messages."""
-    if isinstance(data, tuple) and sum(len(getattr(x, "shape", ())) == 4 for x in data) > 1:
-        raise ValueError(
-            "`data` is a tuple of several arrays of images. If they are batches, pass "
-            "`list(data)`. If they are inputs and labels, pass only the inputs."
-        )
-    if hasattr(data, "shape") or isinstance(data, tuple):
-        yield "data", sliceable("data", sources.without_labels(data))
+    if hasattr(data, "shape"):
+        yield "data", sliceable("data", without_labels(data))
     elif isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
         raise TypeError(
             "`data` must be an array of images, or batches such as a DataLoader's. "
             f"Received: {type(data).__name__}"
         )
     else:
-        for index, batch in enumerate(data):
+        for index, batch in enumerate(as_batches(data)):
             name = f"data[{index}]"
-            yield name, sliceable(name, sources.without_labels(batch))
+            yield name, sliceable(name, without_labels(batch))

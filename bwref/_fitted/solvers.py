@@ -10,13 +10,13 @@ from bwref._arrays.checks import MAX_ENTRIES, listing, refuse
 from bwref._arrays.namespaces import namespace_of
 from bwref._batch.settings import Settings
 from bwref._fitted.components import principal_components
-from bwref._fitted.covariance import Problem, pose, solver_share
+from bwref._fitted.covariance import Covariance, covariance_to_whiten, solver_share
 from bwref._fitted.maps import Dense, LowRank, Map, Product
 from bwref._fitted.options import Options
 from bwref._fitted.summary import Summary
 from bwref._matrices.methods import BUILT_IN
 from bwref._matrices.methods.eigen import orient
-from bwref._matrices.solve import solve_stack
+from bwref._matrices.solve import whitening_of_stack
 
 _FEW_DIRECTIONS = 16
 """A fit of fewer is a small example more often than a mistake, and gets no warning."""
@@ -41,27 +41,28 @@ def derive_maps(summary: Summary, options: Options) -> Solution:
     if not options.spectral and features**2 > MAX_ENTRIES:
         allowed = f"a ZCA or PCA method for {features:,} features: only they have a low-rank form"
         raise refuse("method", options.method, allowed)
-    problem = pose(summary, options)
+    given = covariance_to_whiten(summary, options)
     if options.spectral:
-        solution = _by_spectrum(problem, options, count)
+        solution = _by_spectrum(given, options, count)
     else:
-        solution = _by_matrix(problem, options)
-    _warn_of_what_was_hardly_seen(problem, options, count, solution.rank)
+        solution = _by_matrix(given, options)
+    _warn_of_what_was_hardly_seen(given, options, count, solution.rank)
     return solution
 
 
 def _warn_of_what_was_hardly_seen(
-    problem: Problem, options: Options, count: int, rank: int
+    given: Covariance, options: Options, count: int, rank: int
 ) -> None:
-    if problem.dead.any():
+    if given.dead.any():
         warnings.warn(
-            f"The features at {listing(np.flatnonzero(problem.dead).tolist())} count as constant, "
+            f"The features at {listing(np.flatnonzero(given.dead).tolist())} count as constant, "
             "since they deviate over 100,000 times less than the others, which are all of one "
             "size. If they only have another unit, rescale them.",
             stacklevel=5,
         )
     # New samples come out with about count / (count − rank) times the variance of the fitted ones.
-    whitens_fully = not problem.ridge and options.base_method not in ("bn", "itn")
+    is_damped = given.ridge > 1e-4 * given.variances.mean()
+    whitens_fully = not is_damped and options.base_method not in ("bn", "itn")
     if whitens_fully and rank >= _FEW_DIRECTIONS and count < 3 * rank:
         warnings.warn(
             f"{count:,} samples are few for whitening {rank:,} directions: the weakest are mostly "
@@ -79,16 +80,16 @@ def _wanted(options: Options, values: NDArray[Any]) -> int | None:
     return min(len(values), 1 + int(np.searchsorted(totals, share * totals[-1], "right")))
 
 
-def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
-    scale, features, ridged = problem.scale[:, None], len(problem.mean), problem.ridge > 0
-    components = principal_components(problem)
+def _by_spectrum(given: Covariance, options: Options, count: int) -> Solution:
+    scale, features, ridged = given.scale[:, None], len(given.mean), given.ridge > 0
+    components = principal_components(given)
     wanted, found = _wanted(options, components.variances), len(components.variances)
     width = wanted or (min(count, features) if options.rotates else found)
     values, floors, axes, scoring, loadings, plain = components.first(
         width if options.rotates else min(width, found)
     )
 
-    targets = (1 - problem.shrinkage) * values + problem.ridge
+    targets = (1 - given.shrinkage) * values + given.ridge
     # With a ridge the transform is to be invertible, so a doubtful direction is damped, not cut.
     kept = (values > floors) | (ridged & axes.any(axis=0))
     deviations = np.where(kept, np.sqrt(np.maximum(targets, floors)), 0.0)
@@ -97,7 +98,7 @@ def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
 
     whitening: Map
     coloring: Map
-    dense = problem.root is None and 2 * width >= features  # One product is then faster than two.
+    dense = given.root is None and 2 * width >= features  # One product is then faster than two.
     if options.rotates:
         signs = np.sign(np.sum(axes * np.asarray(orient(namespace_of(axes), axes)), axis=0))
         whitening = Dense(scoring * (signs * gains) / scale)
@@ -105,9 +106,10 @@ def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
     else:
         rest = 0.0
         if ridged and wanted in (None, features) and found < features:
-            # This gain meets all of each sample, and what the axes hold of it must cancel.
-            floor = max(solver_share(features) ** 2 * values[0], problem.noise.mean())
-            rest, rank = np.sqrt(max(problem.ridge, floor)), features
+            # The gain outside the axes multiplies the whole sample, and is then subtracted within
+            # them. Its floor keeps that subtraction from losing every digit.
+            floor = max(solver_share(features) ** 2 * values[0], given.noise.mean())
+            rest, rank = np.sqrt(max(given.ridge, floor)), features
         if rest or (plain[kept].all() and not dense):
             rest_gain, ones = 1 / rest if rest else 0.0, np.ones(features)
             whitening = LowRank(axes, gains - rest_gain, np.array(rest_gain), 1 / scale[:, 0], ones)
@@ -117,29 +119,29 @@ def _by_spectrum(problem: Problem, options: Options, count: int) -> Solution:
             coloring = Product(axes, loadings * deviations * scale)
         if dense:
             whitening, coloring = whitening.dense(), coloring.dense()
-    return Solution(problem.mean, whitening, coloring, rank, values, problem.shrinkage)
+    return Solution(given.mean, whitening, coloring, rank, values, given.shrinkage)
 
 
-def _by_matrix(problem: Problem, options: Options) -> Solution:
+def _by_matrix(given: Covariance, options: Options) -> Solution:
     """Any method of the table, on the features that vary."""
-    sample = problem.covariance if problem.root is None else problem.root.T @ problem.root
-    xp, variances, features = namespace_of(sample), problem.variances, len(sample)
-    noise = problem.noise + solver_share(features) * variances
-    varies, leading = (variances > 0) | (problem.ridge > 0), None
+    sample = given.covariance if given.root is None else given.root.T @ given.root
+    xp, variances, features = namespace_of(sample), given.variances, len(sample)
+    noise = given.noise + solver_share(features) * variances
+    varies, leading = (variances > 0) | (given.ridge > 0), None
     if options.n_components not in (None, features):
-        components = principal_components(problem)
+        components = principal_components(given)
         leading = components.first(_wanted(options, components.variances) or features)
-    elif options.base_method not in BUILT_IN and not problem.ridge and varies.any():
+    elif options.base_method not in BUILT_IN and not given.ridge and varies.any():
         # A registered method would raise what is only rounding, so it gets the other components.
-        components = principal_components(problem)
+        components = principal_components(given)
         if (resolved := int(np.sum(components.variances > components.floors))) < varies.sum():
             leading = components.first(resolved)
     if leading is not None:
         sample = (leading.loadings * leading.variances) @ leading.loadings.T
-        varies &= (np.diagonal(sample) > noise) | (problem.ridge > 0)
-    covariance = (1 - problem.shrinkage) * sample
-    if problem.ridge > 0:
-        covariance[np.diag_indices(features)] += np.maximum(problem.ridge, noise)
+        varies &= (np.diagonal(sample) > noise) | (given.ridge > 0)
+    covariance = (1 - given.shrinkage) * sample
+    if given.ridge > 0:
+        covariance[np.diag_indices(features)] += np.maximum(given.ridge, noise)
 
     block, rank = np.ix_(varies, varies), int(varies.sum())
     whitening, coloring = np.zeros((2, features, features))
@@ -149,15 +151,15 @@ def _by_matrix(problem: Problem, options: Options) -> Solution:
             matrix = _skip_dependent(covariance, noise)
             inverse, rank = covariance @ matrix.T, int(np.count_nonzero(np.diagonal(matrix)))
         else:
-            matrix = xp.to_numpy(solve_stack(xp, Settings(method=method), covariance))
+            matrix = xp.to_numpy(whitening_of_stack(xp, Settings(method=method), covariance))
             inverse = np.linalg.inv(matrix)
         whitening[block], coloring[block] = matrix.T, inverse.T
     if leading is not None:
         whitening = leading.scoring @ (leading.loadings.T @ whitening)
         coloring = (coloring @ leading.scoring) @ leading.loadings.T
         rank = min(rank, int(leading.axes.any(axis=0).sum()))
-    maps = Dense(whitening / problem.scale[:, None]), Dense(coloring * problem.scale)
-    return Solution(problem.mean, *maps, rank, variances, problem.shrinkage)
+    maps = Dense(whitening / given.scale[:, None]), Dense(coloring * given.scale)
+    return Solution(given.mean, *maps, rank, variances, given.shrinkage)
 
 
 def _is_definite(matrix: NDArray[Any]) -> bool:

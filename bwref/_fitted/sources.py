@@ -8,10 +8,9 @@ import array_api_compat
 import numpy as np
 
 from bwref._arrays.checks import refuse
-from bwref._arrays.inputs import read, require_finite
+from bwref._arrays.inputs import read, refuse_unfittable, require_finite, sliceable
 from bwref._arrays.namespaces import namespace_of
 from bwref._fitted import dask
-from bwref._fitted.arrays import refuse_unfittable, sliceable
 from bwref._fitted.axes import Layout, check_axes
 from bwref._fitted.options import Options
 from bwref._fitted.summary import Summary
@@ -45,22 +44,6 @@ def is_array(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return bool(data) and len(getattr(data[0], "shape", ())) < 2
     return hasattr(data, "shape")
-
-
-def is_labelled(batch: Any) -> bool:
-    """Whether this is ``(x, y)``, which a DataLoader gives as a list, rather than rows."""
-    first = batch[0] if isinstance(batch, list | tuple) and batch else None
-    return isinstance(first, dict) or len(getattr(first, "shape", ())) >= 2
-
-
-def without_labels(batch: Any) -> Any:
-    """The inputs of a batch that a layer adapts to."""
-    batch = batch[0] if is_labelled(batch) else batch
-    if isinstance(batch, dict):
-        raise TypeError(f"A batch must be one array. Received: a dict of {list(batch)}")
-    batch = getattr(batch, "flat_values", batch)  # the samples of a ragged tensor
-    # No one expects a gradient to flow through `adapt`, so the fit need not warn of it.
-    return batch.detach() if getattr(batch, "requires_grad", False) else batch
 
 
 def add(summary: Summary | None, name: str, x: Any, options: Options, axis: Any = -1) -> Summary:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from bwref._arrays.checks import MAX_ENTRIES
 from bwref._arrays.groups import Groups
 from bwref._arrays.inputs import as_array, read, require_finite, with_exact_integers
-from bwref._arrays.namespaces import Array, namespace_of
+from bwref._arrays.namespaces import Array, is_tensorflow_tensor, namespace_of
 from bwref._arrays.slices import slices
 from bwref._fitted.axes import Layout
-from bwref._fitted.higher_moments import Tails
+from bwref._fitted.higher_moments import HigherMoments
 from bwref._fitted.options import LEDOIT_WOLF, Options
 from bwref._matrices.moments import Moments
 from bwref._passes import select
@@ -32,7 +32,7 @@ class Summary:
     """The samples themselves while they are fewer than the features, and then their moments.
 
     Attributes:
-        order: Which `Tails` go with the moments: "none", "pooled" or "per-feature".
+        order: Which `HigherMoments` go with the moments: "none", "pooled" or "per-feature".
         data_epsilon: The machine epsilon of the finest samples.
         coarser: Each larger one, with its number of samples.
         product_epsilon: That of the products behind the moments, as a mean over the samples.
@@ -43,7 +43,7 @@ class Summary:
     count: int = 0
     rows: tuple[NDArray[Any], ...] = ()
     moments: Moments | None = None
-    tails: Tails | None = None
+    tails: HigherMoments | None = None
     data_epsilon: float = 0.0
     product_epsilon: float = 0.0
     coarser: tuple[tuple[float, int], ...] = ()
@@ -76,15 +76,17 @@ class Summary:
             )
         summary = self
         # Merging takes a few passes over the covariance, so a slice is no smaller than that.
-        for index in slices(x.shape, self.layout.axes(len(x.shape)), features**2):
+        for index in slices(tuple(x.shape), self.layout.axes(len(x.shape)), features**2):
             summary = summary._add(name, x[index], index[0].start)
         return summary
 
     def _add(self, name: str, chunk: Array, first_row: int) -> "Summary":
         xp, array, _ = given = read(name, with_exact_integers(as_array(name, chunk)))
-        if not xp.is_concrete(array):
+        is_on_a_tape = is_tensorflow_tensor(array) and xp.recorded_by(array) != "nothing"
+        if is_on_a_tape or not xp.is_concrete(array):
             raise TypeError(
-                f"A fit reads the values of `{name}`, so it cannot run under `jit` or `grad`"
+                f"A fit reads the values of `{name}`, so it cannot run under `jit` or `grad`, in a "
+                "`tf.function`, or on a tensor that a `GradientTape` records"
             )
         rows = self.layout.rows(xp, xp.stop_gradient(array))
         count, features = rows.shape
@@ -124,7 +126,7 @@ class Summary:
         if first.tails and second.tails:
             own = first.tails.about(first.moments, moments.mean)
             added = second.tails.about(second.moments, moments.mean)
-            tails = Tails(*map(mean, own, added))
+            tails = HigherMoments(*map(mean, own, added))
         epsilon = mean(first.product_epsilon, second.product_epsilon)
         return replace(both, rows=(), moments=moments, tails=tails, product_epsilon=epsilon)
 
@@ -146,7 +148,9 @@ class Summary:
             mean = xp.to_numpy(pivot).astype(np.float64) + xp.to_numpy(offset)
             tails = None
             if self.order != "none":
-                tails = Tails.measure(xp, rows - pivot - offset, self.order == "per-feature")
+                tails = HigherMoments.measure(
+                    xp, rows - pivot - offset, self.order == "per-feature"
+                )
         covariance = xp.to_numpy(product).astype(np.float64, copy=False)
         largest = (variances := np.diagonal(covariance[0])).max()
         smallest = variances.min(where=variances > 0, initial=largest)
@@ -166,6 +170,6 @@ class Summary:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Summary":
-        kinds = {"layout": Layout, "moments": Moments, "tails": Tails}
+        kinds = {"layout": Layout, "moments": Moments, "tails": HigherMoments}
         nested = {name: state[name] and kind(*state[name]) for name, kind in kinds.items()}
         return cls(**{**state, **nested})

@@ -1,21 +1,33 @@
-"""The fitted transform: applying it, inverting it and storing it."""
+"""Fitting a transform to a data set, and the transform: applying, inverting and storing it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
-from bwref._arrays.inputs import Input, read, require_finite, with_exact_integers
+from bwref._arrays.inputs import (
+    Input,
+    as_array,
+    is_foreign,
+    read,
+    require_finite,
+    sliceable,
+    with_exact_integers,
+)
 from bwref._arrays.slices import slices
 from bwref._fitted import dask, maps, storing
-from bwref._fitted.arrays import sliceable
 from bwref._fitted.axes import Layout
 from bwref._fitted.options import Options
-from bwref._fitted.solvers import Solution
+from bwref._fitted.solvers import Solution, derive_maps
+from bwref._fitted.sources import summarize
+from bwref._fitted.summary import Summary
+from bwref._naming import published_as
 
 
+@published_as("bwref.fitted")
 class WhiteningTransform:
     """The fixed map ``y = G (x − mean)`` and its inverse, as `fit_whitening` returns it.
 
@@ -84,7 +96,7 @@ class WhiteningTransform:
         Args:
             x: An array whose feature axes are where the fitted data had them, counted from the
                 end. There may be any number of axes before them, or none. A Dask array stays
-                lazy. On JAX and PyTorch the result can be differentiated.
+                lazy. In every framework the result can be differentiated.
 
         Returns:
             An array of the library, device and floating-point dtype of ``x``. It has the same
@@ -157,9 +169,8 @@ class WhiteningTransform:
 
             return source.result(given.map(xp, function, array, result))
 
-        foreign = array_api_compat.is_array_api_obj(x) and not isinstance(x, np.ndarray)
-        if foreign:
-            exact = with_exact_integers(x)
+        if is_foreign(x):
+            exact = with_exact_integers(x := as_array(name, x))
             return run(x) if exact is x else read(name, x).result(run(exact))
         y = np.empty(given.replaced(x.shape, result.shape), read(name, x[:0]).dtype)
         for index in slices(x.shape, given.axes(len(x.shape))):
@@ -172,7 +183,7 @@ class WhiteningTransform:
         """The mean and a map in the library, device and dtype of ``like``, kept for next time."""
         xp, array, solution = like.xp, like.array, self._solution
         concrete = xp.is_concrete(array)
-        key = concrete and (type(array), array.dtype, array_api_compat.device(array))
+        key = concrete and (type(array), array.dtype, getattr(array, "device", None))
         known = self._placed.get(inverse)
         if known and known[0] == key:
             return known[1:]
@@ -218,3 +229,86 @@ def check_transform(transform: Any) -> WhiteningTransform:
             f"Received: {type(transform).__name__}"
         )
     return transform
+
+
+def fit_whitening(
+    data: Any,
+    method: str = "zca",
+    *,
+    axis: int | Sequence[int] = -1,
+    n_components: int | float | None = None,
+    epsilon: float = 0.0,
+    ddof: int = 0,
+    shrinkage: float | str | None = None,
+    center: bool = True,
+) -> WhiteningTransform:
+    """Fit, in one pass, the transform ``y = G (x − mean)`` that whitens a data set.
+
+    For m samples of d features, ``S = xcᵀ xc / (m − ddof)``, and G is the `whitening_matrix` of
+    ``Σ = (1 − α) S + (α tr S / d + ε) I``. Without ε or α, directions whose variance is within
+    rounding of zero come out as zero. With fewer samples than features, ZCA and PCA never build a
+    d × d matrix.
+
+    Args:
+        data: An array of any library; a ``numpy.memmap`` or other array on disk, which is read in
+            slices; a Dask array, which is reduced on its scheduler; an iterable of such arrays; or
+            the `Moments` of one group.
+        method: ``"zca"``, ``"pca"``, or another method of `whiten`. ``"zca-cor"``,
+            ``"pca-cor"`` and ``"itn-cor"`` standardize each feature first, so that the other
+            arguments act on the correlation matrix.
+        axis: The feature axis, or adjacent axes, such as ``(1, 2, 3)`` for whole images. Every
+            position on the other axes is a sample.
+        n_components: How many principal components to keep, or, between 0 and 1, what share of the
+            variance. PCA gives that many outputs, by default ``min(m, d)``. The other methods
+            whiten the projection on those components, and always give d.
+        epsilon: The ridge ε.
+        ddof: Subtracted from m in the divisor. The output has variance 1 under the same ``ddof``.
+        shrinkage: α, from 0 to 1, or ``"ledoit-wolf"`` to estimate it.
+        center: Whether to subtract the mean. If not, x stands for xc, so the transform is linear
+            and the second moment about zero becomes the identity, as aligning EEG recordings or
+            compressing a layer by its activations needs.
+
+    Raises:
+        ValueError: If the data hold NaN or infinity, differ in their features, or have fewer than
+            two samples. Without centring, one is enough.
+
+    Weak directions:
+        Without ε or α, a direction comes out as zero if its variance could be the rounding of
+        the data, of their products, or of the eigensolver, which is ``max(d, 64) · 2⁻⁵²`` of the
+        largest. Features of unlike scales are standardized for this, so that no unit hides a
+        feature. The data's rounding is that of its dtype, and in a stream of several dtypes each
+        counts by its share of the samples. Float32 data of more than 256 features is multiplied in
+        float32, so convert it to float64 to resolve its weakest directions. ZCA and PCA take a
+        feature for constant if it deviates about 10¹⁴ times less than the median one.
+
+        Where 32 or more features, and nine in ten, deviate within a factor of 4 of the median, they
+        are taken to share a unit, as an embedding's do. Then every method takes a feature for
+        constant if it deviates about 10⁵ times less, and by under 10⁻⁵. A warning names it. Another
+        says if full whitening has fewer than three samples for each of 16 or more
+        directions.
+
+    Limits:
+        ``min(m, d) · d`` may be at most 2²⁸. Masked entries and sparse matrices are refused. No
+        gradient flows through a fit: PyTorch tensors that require one give a warning, and JAX's
+        tracers and TensorFlow's recorded tensors an error. Products with the samples run in their
+        own library and on their own device.
+
+    Example:
+        >>> import numpy as np
+        >>> x = np.random.default_rng(0).normal(size=(500, 2)) @ [[2.0, 1.0], [0.0, 1.0]]
+        >>> transform = fit_whitening(x[i : i + 100] for i in range(0, 500, 100))
+        >>> y = transform.apply(x)
+        >>> np.allclose(y.T @ y / 500, np.eye(2)), np.allclose(transform.invert(y), x)
+        (True, True)
+
+    References:
+        Kessy, Lewin and Strimmer, "Optimal Whitening and Decorrelation", 2018.
+        Ledoit and Wolf, "A Well-Conditioned Estimator for Large-Dimensional Covariance
+        Matrices", 2004.
+    """
+    options = Options(method, n_components, epsilon, ddof, shrinkage, center)
+    return from_summary(summarize(data, options, axis), options)
+
+
+def from_summary(summary: Summary, options: Options) -> WhiteningTransform:
+    return WhiteningTransform(options, summary.layout, summary.count, derive_maps(summary, options))

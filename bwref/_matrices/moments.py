@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._arrays.replicas import Replicas
+from bwref._naming import published_as
 
 
+@published_as("bwref.statistics")
 class Moments(NamedTuple):
     """The first two moments of a batch.
 

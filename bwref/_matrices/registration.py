@@ -1,6 +1,7 @@
 """Adding a user's own method to the table, once it has passed a trial on NumPy."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,13 @@ from array_api_compat import numpy as compat_numpy
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import refuse
-from bwref._arrays.namespaces import DefaultNamespace
+from bwref._arrays.namespaces import Namespace
 from bwref._matrices.methods import BUILT_IN, METHODS, Method, spelling
 from bwref._matrices.methods.correlation import on_correlation
 from bwref._matrices.methods.trial_arrays import on_trial_arrays
 from bwref._matrices.methods.user import Function, from_functions
 
-_xp = DefaultNamespace(compat_numpy, "cpu")
+_xp = Namespace(compat_numpy, "cpu")
 
 
 def register_method(name: str, whitening: Function, backward: Function | None = None) -> None:
@@ -118,11 +119,17 @@ def _are_the_same(first: Method, second: Method, rng: np.random.Generator) -> bo
         spectra = np.geomspace(1, [1e-1, 1e-3, 1e-6, 1e-12], size).T
         scales = np.geomspace(1e-12, 1e12, 9).reshape(-1, 1, 1)
         covariances = _gram(axes * np.sqrt(scales * spectra)[..., None, :])
-        with np.errstate(all="ignore"):
-            results = [_run(each, covariances) for each in (first, second)]
-        if not _agree(*(np.nan_to_num(each, posinf=0, neginf=0) for each in results)):
-            return False
+        for covariance in covariances.reshape(-1, size, size):
+            if not _agree(*(_result_or_zeros(each, covariance) for each in (first, second))):
+                return False
     return True
+
+
+def _result_or_zeros(method: Method, covariance: NDArray[Any]) -> NDArray[Any]:
+    """A method may fail on a matrix that is all but singular."""
+    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+        return np.asarray(np.nan_to_num(_run(method, covariance), posinf=0, neginf=0))
+    return np.zeros_like(covariance)
 
 
 def _gram(roots: NDArray[Any]) -> Any:

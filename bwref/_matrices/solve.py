@@ -33,47 +33,52 @@ def tolerates_half_precision(settings: MethodSettings) -> bool:
     return not METHODS[settings.method].needs_definite(settings.iterations)
 
 
-def solve(xp: Namespace, settings: MethodSettings, moments: Moments) -> Solved:
+def whiten_groups(xp: Namespace, settings: MethodSettings, moments: Moments) -> Solved:
     """Add the ridge to each group's covariance ``S = xcᵀ xc / m``, and run the method on it."""
     method, groups = METHODS[settings.method], Groups.of(moments.mean, moments.covariance)
     return xp.run_compiled(
-        _solve, method, groups, moments.covariance, settings.epsilon, settings.iterations
+        _with_ridge, method, groups, moments.covariance, settings.epsilon, settings.iterations
     )
 
 
-def solve_backward(
+def whiten_groups_backward(
     xp: Namespace, settings: MethodSettings, groups: Groups, d_whitening: Array, saved: Any
 ) -> Array:
     """dG -> ``dS + dSᵀ``."""
-    return xp.run_compiled(_solve_backward, METHODS[settings.method], groups, d_whitening, saved)
+    return xp.run_compiled(
+        _backward_of_groups, METHODS[settings.method], groups, d_whitening, saved
+    )
 
 
-def solve_with_gradient(xp: Namespace, settings: MethodSettings, moments: Moments) -> Array:
+def differentiable_whitening(xp: Namespace, settings: MethodSettings, moments: Moments) -> Array:
     """G, for code whose other steps the framework differentiates by itself."""
-    groups, solved = Groups.of(moments.mean, moments.covariance), solve(xp, settings, moments)
+    groups, solved = (
+        Groups.of(moments.mean, moments.covariance),
+        whiten_groups(xp, settings, moments),
+    )
     # `+ 0` makes a new array: frameworks differ on a custom gradient that returns its input.
     return xp.with_gradient(
         lambda saved: saved[0] + 0,
-        lambda d, saved: (solve_backward(xp, settings, groups, d, saved[1]) / 2,),
+        lambda d, saved: (whiten_groups_backward(xp, settings, groups, d, saved[1]) / 2,),
         (moments.covariance,),
         (solved.whitening, solved.saved),
     )
 
 
-def solve_estimate(
+def whitening_of_estimate(
     xp: Namespace, settings: MethodSettings, groups: Groups, covariance: Array
 ) -> Array:
     """G for a padded stack of running covariances, with no second ridge."""
     method = METHODS[settings.method]
-    return xp.run_compiled(_solve_estimate, method, groups, covariance, settings.iterations)
+    return xp.run_compiled(_without_ridge, method, groups, covariance, settings.iterations)
 
 
-def solve_stack(xp: Namespace, settings: MethodSettings, covariance: Array) -> Array:
+def whitening_of_stack(xp: Namespace, settings: MethodSettings, covariance: Array) -> Array:
     """G for covariances of shape (..., g, g), with no ε."""
-    return _run(xp, METHODS[settings.method], covariance, settings.iterations)[0].whitening
+    return _run_method(xp, METHODS[settings.method], covariance, settings.iterations)[0].whitening
 
 
-def _run(
+def _run_method(
     xp: Namespace, method: Method, covariance: Array, iterations: int
 ) -> tuple[Solved, Array | None]:
     """Solve groups of one size, and give the factor by which `rescue` raised each entry, if run."""
@@ -120,7 +125,7 @@ class _Parts(NamedTuple):
         return self.whole and self.groups.features % self.groups.size > 0
 
 
-def _solve(
+def _with_ridge(
     xp: Namespace,
     method: Method,
     groups: Groups,
@@ -133,14 +138,14 @@ def _solve(
     for part in parts.split(covariance):
         diagonal = parts.clear(xp.identity(part.shape[-1], part))
         ridged, slope = add_ridge(xp, part, diagonal, epsilon)
-        solved, boost = _run(xp, method, ridged, iterations)
+        solved, boost = _run_method(xp, method, ridged, iterations)
         covariances.append(solved.covariance)
         whitenings.append(solved.whitening)
         saved.append((solved.saved, slope if boost is None else boost * slope))
     return Solved(parts.join(covariances), parts.join(whitenings), tuple(saved))
 
 
-def _solve_backward(
+def _backward_of_groups(
     xp: Namespace, method: Method, groups: Groups, d_whitening: Array, saved: Any
 ) -> Array:
     parts, gradients = _Parts(xp, groups, whole=len(saved) == 1), []
@@ -150,9 +155,11 @@ def _solve_backward(
     return groups.pad(xp, gradients)
 
 
-def _solve_estimate(
+def _without_ridge(
     xp: Namespace, method: Method, groups: Groups, covariance: Array, iterations: int
 ) -> Array:
     parts = _Parts(xp, groups, whole=not method.needs_definite(iterations))
-    solved = [_run(xp, method, parts.clear(part), iterations) for part in parts.split(covariance)]
+    solved = [
+        _run_method(xp, method, parts.clear(part), iterations) for part in parts.split(covariance)
+    ]
     return parts.join([each.whitening for each, _ in solved])

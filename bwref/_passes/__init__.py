@@ -14,13 +14,11 @@ import array_api_compat
 from bwref._arrays.checks import check_choice
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
-from bwref._passes.fused import FusedPasses, Runner
-from bwref._passes.fused.small import SmallFunction
+from bwref._passes.fused import FusedPasses, Runner, SmallFunction
 from bwref._passes.portable import PortablePasses
-from bwref._passes.portable.per_example import apply_per_example
 from bwref._passes.protocol import Held, Passes, Unavailable
 
-__all__ = ["SWITCH", "Held", "Passes", "apply_per_example", "choose", "for_examples", "select"]
+__all__ = ["SWITCH", "Held", "Passes", "choose", "for_examples", "select"]
 
 SWITCH = "BWREF_KERNELS"
 """The environment variable that forces a choice."""
@@ -68,7 +66,7 @@ def choose(
     width: int,
     *,
     axis: int = -1,
-    watched: bool,
+    needs_each_op: bool,
     narrow: bool = False,
 ) -> Choice:
     """The fastest implementation for arrays of ``dtype`` that lie where ``x`` does.
@@ -76,7 +74,7 @@ def choose(
     Args:
         width: The side of the matrices that are multiplied.
         axis: The feature axis of ``x``, if the choice is for passes over it.
-        watched: Whether the framework must see each operation, to differentiate or to trace it.
+        needs_each_op: Whether the framework must see each operation, to differentiate or trace it.
         narrow: Whether the centred batch and the maps may be rounded to a half-precision ``dtype``.
     """
     switch = check_choice(SWITCH, os.environ.get(SWITCH) or "auto", _CHOICES)
@@ -87,7 +85,7 @@ def choose(
         return Choice(None, variant == "accelerator" if variant else xp.accelerated, narrow, reason)
 
     found: Runner | Unavailable | str
-    if watched and array_api_compat.is_torch_array(x):
+    if needs_each_op and array_api_compat.is_torch_array(x):
         # On JAX a kernel is a primitive, which the framework sees like any other operation.
         found = "PyTorch is exporting, tracing or transforming, or this is no plain tensor"
     elif kind == "triton":
@@ -109,8 +107,8 @@ def select(
     xp: Namespace, x: Array, axis: int, groups: Groups, blocks: Groups, *operands: Array | None
 ) -> Passes:
     """The passes for one use outside a layer's step, on ``x`` and these other ``operands``."""
-    watched = xp.watcher((x, *operands)) != "nothing"
-    choice = choose(xp, x, x.dtype, blocks.size, axis=axis, watched=watched)
+    needs_each_op = xp.recorded_by((x, *operands)) != "nothing"
+    choice = choose(xp, x, x.dtype, blocks.size, axis=axis, needs_each_op=needs_each_op)
     return choice.passes(xp, x, axis, groups, blocks)
 
 

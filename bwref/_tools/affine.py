@@ -119,7 +119,7 @@ def kernel_gain(kernel: Values, axis: int = -1) -> float:
 
 def weights_of(norm: NormView) -> Values:
     """A batch norm's scale, shift, mean and variance as four rows, for `gets_weights_back`."""
-    return np.stack([*norm.recovery(), norm.mean(), norm.spread()])
+    return np.stack([*norm.recovery(), norm.mean(), norm.second_moments()])
 
 
 def gets_weights_back(standard: NormView, weights: Values, norm: NormView) -> bool:
@@ -136,6 +136,11 @@ def gets_weights_back(standard: NormView, weights: Values, norm: NormView) -> bo
     steps = new._selectors(np.arange(new.block), new.block) * deviations
     expected, found = (np.vstack([x.multiply(steps), x.at(new.center)]) for x in (old, new))
     return bool(np.abs(found - expected).max() <= _UNCHANGED * np.abs(expected).max())
+
+
+def mixing_once_trained(norm: NormView) -> Affine | None:
+    """A map with the blocks that training will have to fold, so that a refusal can come early."""
+    return Affine.of(norm) if norm.groups.size > 1 else None
 
 
 def split_into(standard: NormView, norm: NormView) -> Affine | None:

@@ -44,7 +44,7 @@ def colors(arguments: Mapping[str, Any]) -> bool:
 
 def start_uncorrelated(old: NormView, new: NormView) -> None:
     """Give ``new`` the old means and variances."""
-    mean, variances = old.mean(), old.spread()[:, None, None]
+    mean, variances = old.mean(), old.second_moments()[:, None, None]
     covariance = old.groups.to_block_diagonal(namespace_of(mean), variances, new.groups)
     new.store(Moments(np.ones(()), mean, covariance))
 

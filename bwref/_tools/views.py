@@ -25,7 +25,7 @@ class NormVariables(NamedTuple):
     weight: Any
     bias: Any
     mean: Any
-    spread: Any  # a standard norm's variances, or each group's Σ or G
+    second_moments: Any  # a standard norm's variances, or each group's Σ or G
     steering: Any = None
 
 
@@ -36,7 +36,7 @@ class NormView(ABC):
         self, layer: Any, kind: Kind, settings: Settings, variables: NormVariables
     ) -> None:
         self.layer, self.kind, self.settings, self.variables = layer, kind, settings, variables
-        size = 1 if kind == "standard" else variables.spread.shape[-1]
+        size = 1 if kind == "standard" else variables.second_moments.shape[-1]
         self.groups = Groups(int(variables.mean.shape[0]), int(size))
 
     # What each framework adds
@@ -69,8 +69,8 @@ class NormView(ABC):
     def mean(self) -> Values:
         return self.read(self.variables.mean)
 
-    def spread(self) -> Values:
-        return self.read(self.variables.spread)
+    def second_moments(self) -> Values:
+        return self.read(self.variables.second_moments)
 
     def recovery(self) -> tuple[Values, Values]:
         """W and β, which are ones and zeros for a layer that has none."""
@@ -83,23 +83,23 @@ class NormView(ABC):
     def variance(self) -> Values | None:
         """Each feature's running variance plus ε, or None if only G is averaged."""
         if self.kind == "standard":
-            return self.spread() + self.settings.epsilon
+            return self.second_moments() + self.settings.epsilon
         if self.settings.estimate == "whitening":
             return None
-        return np.diagonal(self.spread(), axis1=1, axis2=2).ravel()[: self.groups.features]
+        return np.diagonal(self.second_moments(), axis1=1, axis2=2).ravel()[: self.groups.features]
 
     def covariance(self) -> Values:
         """Each group's running Σ. If only G is averaged, the Σ that G whitens exactly."""
         if self.settings.estimate == "covariance":
-            return self.spread()
-        inverse = np.linalg.inv(self.spread())
+            return self.second_moments()
+        inverse = np.linalg.inv(self.second_moments())
         return np.asarray(inverse @ inverse.swapaxes(1, 2))
 
     def whitening(self) -> Values:
         """Each group's G at inference, with the roundings that the layer itself makes."""
         if self.kind == "standard":
-            return (self.spread()[:, None, None] + self.settings.epsilon) ** -0.5
-        xp, matrix = self.on_device(self.spread())
+            return (self.second_moments()[:, None, None] + self.settings.epsilon) ** -0.5
+        xp, matrix = self.on_device(self.second_moments())
         return self.read(estimated_whitening(xp, self.settings, RunningState(self.mean(), matrix)))
 
     def usual_samples(self) -> float:
@@ -138,20 +138,20 @@ class NormView(ABC):
         They are shrunk as in training, whose batches have ``samples``, or else the usual number.
         """
         samples = self.usual_samples() if samples is None else samples
-        settings, (_, mean, spread) = self.training_settings(samples), moments
+        settings, (_, mean, second_moments) = self.training_settings(samples), moments
         if self.kind == "standard":
-            spread = spread[:, 0, 0]
+            second_moments = second_moments[:, 0, 0]
         else:
             # On the device, since the ridge depends on the precision there.
-            xp, covariance = self.on_device(spread)
+            xp, covariance = self.on_device(second_moments)
             count = xp.array_like(samples, covariance)
             if self.kind == "whitening":
                 matrices = state_of(xp, settings, Moments(count, mean, covariance)).matrix
             else:
                 matrices = shrunk(xp, settings.shrinkage, self.groups, count, covariance)
-            spread = self.read(matrices)
+            second_moments = self.read(matrices)
         self.write(self.variables.mean, mean)
-        self.write(self.variables.spread, spread)
+        self.write(self.variables.second_moments, second_moments)
         if self.variables.steering is not None:
             ridged = moments.covariance + settings.epsilon * np.eye(self.groups.size)
             steering = at_rest(namespace_of(mean), mean, ridged, samples)

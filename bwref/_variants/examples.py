@@ -10,7 +10,7 @@ from typing import Any
 from bwref._arrays.checks import refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
-from bwref._batch.between import gradient_offset
+from bwref._batch.step import gradient_offset
 from bwref._matrices.moments import SplitMoments, divisor
 from bwref._passes import for_examples
 
@@ -65,8 +65,8 @@ class MeasuredExamples:
         def backward(upstream: Array, saved: Any) -> tuple[Array]:
             (held, m), _, _ = saved
             d_covariance, d_mean = upstream[..., :-1], groups.unstack(xp, upstream[..., -1])
-            spread = (d_covariance + xp.matrix_transpose(d_covariance)) / m[..., None, None]
-            return (passes.input_gradient(held, None, spread, d_mean / m),)
+            symmetric = (d_covariance + xp.matrix_transpose(d_covariance)) / m[..., None, None]
+            return (passes.input_gradient(held, None, symmetric, d_mean / m),)
 
         # A custom gradient has one output, so the mean goes beside the covariance.
         both = xp.with_gradient(
@@ -99,3 +99,15 @@ class MeasuredExamples:
 def transform(xp: Namespace, groups: Groups, matrices: Array, vectors: Array) -> Array:
     """``M v`` for each example's matrices and vector."""
     return groups.unstack(xp, xp.sum(matrices * groups.stack(xp, vectors)[..., None, :], axis=-1))
+
+
+def apply_per_example(xp: Namespace, x: Array, matrices: Array, shifts: Array, axis: int) -> Array:
+    """``matrices[i] x + shifts[i]`` for each sample x of example i."""
+    axes = range(len(x.shape))
+    order = (*(other for other in axes if other != axes[axis]), axes[axis])
+    x = xp.permute_dims(x, order)
+    examples, *positions, features = shape = xp.shape(x)
+    rows = xp.reshape(x, (examples, math.prod(positions), features))
+    product = xp.product(rows, xp.matrix_transpose(matrices))  # may be wider than its factors
+    y = xp.reshape(xp.cast(product + xp.cast(shifts, product.dtype)[:, None, :], x.dtype), shape)
+    return xp.permute_dims(y, tuple(map(order.index, axes)))

@@ -5,18 +5,59 @@ position of every channel in a group is a sample of it.
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from bwref._arrays.checks import check_axis, check_count, refuse
 from bwref._arrays.groups import Groups
+from bwref._arrays.inputs import read
 from bwref._arrays.namespaces import Array, Namespace
-from bwref._batch.checks import check_mask, check_variables
-from bwref._batch.settings import Settings, static_samples, too_few_samples
+from bwref._batch.running import check_variables
+from bwref._batch.settings import (
+    Settings,
+    check_mask,
+    static_samples,
+    too_few_samples,
+)
 from bwref._matrices.methods import METHODS
 from bwref._variants import instance
 from bwref._variants.examples import Planes
+
+
+def group_whiten(
+    x: Any,
+    method: str = "itn",
+    *,
+    axis: int = -1,
+    groups: int = 32,
+    epsilon: float = 1e-5,
+    iterations: int = 5,
+) -> Any:
+    """Group normalization that also decorrelates the groups, within each example.
+
+    ``groups`` **counts** the groups of consecutive features, and whitening acts **between** them.
+    That is unlike ``group_size`` elsewhere, which is the width of what is whitened together. It
+    must divide the number of features, and if it is larger, each feature is a group.
+
+    The other arguments are as for `instance_whiten`. With ``method="bn"`` it is group
+    normalization.
+
+    The authors' layer ignores its ε, so ``epsilon=0`` gives its numbers.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(3, 6, 50)).cumsum(axis=1)
+        >>> rows = group_whiten(x, "zca", axis=1, groups=2)[0].reshape(2, 150)
+        >>> np.allclose(rows @ rows.T / 150, np.eye(2), atol=1e-3)
+        True
+    """
+    given = read("x", x)
+    settings = Settings(method=method, axis=axis, epsilon=epsilon, iterations=iterations)
+    y = whiten(given.xp, settings, groups, given.array)
+    if message := warning(settings, groups, given.array.shape):
+        warnings.warn(message, stacklevel=2)
+    return given.result(y)
 
 
 def checked_count(count: Any, features: int) -> int:

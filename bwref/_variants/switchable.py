@@ -10,13 +10,12 @@ from bwref._arrays.checks import refuse
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._arrays.replicas import Replicas
-from bwref._batch.checks import check_mask, check_variables
 from bwref._batch.recovery import combine
-from bwref._batch.running import State, Statistics
-from bwref._batch.settings import Settings
+from bwref._batch.running import State, Statistics, check_variables
+from bwref._batch.settings import Settings, check_mask
 from bwref._batch.shrinkage import shrunk
 from bwref._matrices.moments import Moments, SplitMoments, across_replicas, divisor
-from bwref._matrices.solve import solve_with_gradient
+from bwref._matrices.solve import differentiable_whitening
 from bwref._variants.examples import MeasuredExamples, Planes, transform
 
 KINDS = ("batch", "instance", "layer")
@@ -64,7 +63,7 @@ def whiten(
             xp, planes.flatten(x), groups, mask := planes.flatten_mask(mask)
         )
         own, statistics = examples.moments, None
-        # Each statistic is how far the example's own mean lies beyond its mean, and a covariance.
+        # For each kind of statistic: the example's mean less that kind's mean, and a covariance.
         if state is None:
             (count, mean, of_batch), apart = _of_batch(xp, groups, own, replicas)
             of_batch = shrunk(xp, settings.shrinkage, groups, count, of_batch)
@@ -83,7 +82,9 @@ def whiten(
         covariance = xp.broadcast_to(
             covariance * groups.real(xp, covariance), xp.shape(own.covariance)
         )
-        whitening = solve_with_gradient(xp, settings, Moments(own.size, own.offset, covariance))
+        whitening = differentiable_whitening(
+            xp, settings, Moments(own.size, own.offset, covariance)
+        )
         matrices = combine(xp, groups, whitening, parameters.weight)
         shifts = transform(xp, groups, matrices, _mixed(xp, parameters.mean_logits, aparts))
         bias = 0 * shifts if parameters.bias is None else parameters.bias

@@ -7,12 +7,12 @@ import numpy as np
 
 from bwref._arrays.checks import check_axis, check_count, check_number, refuse
 from bwref._arrays.groups import Groups
-from bwref._arrays.inputs import read_with_gradient
+from bwref._arrays.inputs import read
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._batch.settings import Settings
-from bwref._matrices.methods.newton_schulz import stretches_to_converge
+from bwref._matrices.methods.itn import stretches_to_converge
 from bwref._matrices.moments import Moments, divisor
-from bwref._matrices.solve import solve_with_gradient
+from bwref._matrices.solve import differentiable_whitening
 from bwref._variants.examples import MeasuredExamples, Planes, transform
 
 _CHOLESKY = Settings(method="cholesky", epsilon=2.0**-44)
@@ -35,7 +35,7 @@ def transfer(
     """Whiten ``content``, and color it as ``style``: WCT for styles, and CORAL for domains.
 
     ``y = Σ_style^(1/2) Σ_content^(-1/2) (x − mean_content) + mean_style``. Every framework can
-    differentiate it, TensorFlow included, and it is finite for singular or one-pixel inputs.
+    differentiate it, and it is finite for singular or one-pixel inputs.
 
     Pass one image at a time. To restyle a region, index it out first. The features may have any
     units. Without ``epsilon``, one that is constant up to rounding is left out, with no gradient.
@@ -63,21 +63,21 @@ def transfer(
         >>> np.allclose(np.cov(transfer(content, style).T), np.cov(style.T))
         True
     """
-    given, other = read_with_gradient("content", content), read_with_gradient("style", style)
-    xp, features = given.xp, check_axis(axis, given.array.shape)
-    if check_axis(axis, other.array.shape) != features or 0 in tuple(other.array.shape):
+    given = read("content", content)
+    xp, features, target = (
+        given.xp,
+        check_axis(axis, given.array.shape),
+        given.adopt("style", style),
+    )
+    if check_axis(axis, target.shape) != features or 0 in tuple(target.shape):
         allowed = f"of length {features} along axis {axis}, as `content` is, and not empty"
-        raise refuse("style.shape", tuple(other.array.shape), allowed)
+        raise refuse("style.shape", tuple(target.shape), allowed)
     pair = epsilon if isinstance(epsilon, list | tuple) else (epsilon, epsilon)
     if len(pair) != 2:
         raise refuse("epsilon", epsilon, "one number, or the content's and the style's")
     of_content, of_style = (check_number("epsilon", x, "a finite number, 0 or more") for x in pair)
     groups, ddof = _CHOLESKY.groups_of(features), check_count("ddof", ddof, 0)
     strength = check_number("strength", strength, "a number from 0 to 1", most=1)
-    same = type(other.xp) is type(xp)
-    target = (
-        xp.cast(other.array, given.array.dtype) if same else xp.array_like(other.array, given.array)
-    )
 
     def run(x: Array, target: Array) -> tuple[Array, None]:
         planes, examples, source = _measured(xp, x, axis, groups, ddof)
@@ -117,7 +117,7 @@ def _roots(xp: Namespace, moments: Moments, epsilon: float) -> tuple[Array, Arra
     deviations = xp.sqrt(xp.where(constant, 1.0, variances))
     gains = varies / deviations
     correlation = covariance * gains * xp.matrix_transpose(gains) + (1 - varies) * identity
-    whitening = solve_with_gradient(xp, _CHOLESKY, moments._replace(covariance=correlation))
+    whitening = differentiable_whitening(xp, _CHOLESKY, moments._replace(covariance=correlation))
     # G R is a square root, and is zero where R is, however large the ridge has made G there.
     root = xp.multi_dot(whitening, correlation)
 

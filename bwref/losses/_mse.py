@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bwref._arrays.checks import check_count, check_number
-from bwref._arrays.inputs import read_with_gradient
+from bwref._arrays.inputs import read
 from bwref._arrays.namespaces import Array, Namespace
 from bwref._batch.settings import Settings
 from bwref._matrices.moments import Moments, divisor
-from bwref._matrices.solve import solve_with_gradient
+from bwref._matrices.solve import differentiable_whitening
 from bwref._variants.examples import MeasuredExamples
 
 
@@ -53,7 +53,7 @@ def loss(
         size, mean, covariance = examples.moments.joined()
         scale = (1 - shrinkage) * size / divisor(xp, size - 1)
         moments = Moments(size, mean, scale[..., None, None] * covariance)
-        z = examples.map(solve_with_gradient(xp, settings, moments))
+        z = examples.map(differentiable_whitening(xp, settings, moments))
         squares = xp.sum(z * z, axis=1, keepdims=True)
         unit = z / xp.sqrt(xp.where(squares > 1e-24, squares, 1.0))
         unit = xp.reshape(unit, (count, repeats * runs, features, length))
@@ -76,7 +76,7 @@ def _too_few(cause: str, features: int, cure: str) -> ValueError:
 
 def _stacked(views: Any) -> tuple[Namespace, Array]:
     listed = isinstance(views, list | tuple)
-    given = [read_with_gradient("views", view) for view in (views if listed else [views])]
+    given = [read("views", view) for view in (views if listed else [views])]
     shapes = [tuple(each.array.shape) for each in given]
     known = [[n for n in lengths if n is not None] for lengths in zip(*shapes, strict=False)]
     ranks_fit = all(len(shape) == (2 if listed else 3) for shape in shapes)
@@ -87,15 +87,10 @@ def _stacked(views: Any) -> tuple[Namespace, Array]:
             "`views` must be two or more arrays of one shape (batch, features), and their number "
             f"known. Received the shapes {shapes}"
         )
-    xp, first, _ = next((x for x in given if not isinstance(x.array, np.ndarray)), given[0])
+    lead = next((x for x in given if not isinstance(x.array, np.ndarray)), given[0])
     if not listed:
-        return xp, first
-    return xp, xp.stack(
-        [
-            xp.cast(x, first.dtype) if type(own) is type(xp) else xp.array_like(x, first)
-            for own, x, _ in given
-        ]
-    )
+        return lead.xp, lead.array
+    return lead.xp, lead.xp.stack([lead.adopt("views", each.array) for each in given])
 
 
 def _orders(xp: Namespace, permutation: Any, rows: Any, compiled: bool) -> Array:

@@ -4,9 +4,10 @@ try:
     import torch as _torch  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "bwref.torch needs PyTorch: pip install 'batch-whitening[torch-module]'"
+        "bwref.torch needs PyTorch: in a clone, run `pip install '.[torch-module]'`"
     ) from error
 
+from bwref._naming import publish_functions as _publish_functions
 from bwref.torch._family import GroupWhitening, InstanceWhitening, SwitchableWhitening
 from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._module import BatchWhitening
@@ -30,6 +31,4 @@ __all__ = [
     "recalibrate",
 ]
 
-# A pickle names a class or a function by its module, so give each the one that will not move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_publish_functions(globals())

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from bwref._arrays import torch_private
 from bwref._arrays.checks import check_number
-from bwref._batch.defaults import DEFAULT_METHOD, default_epsilon
-from bwref._batch.settings import Settings
+from bwref._arrays.namespaces.base import is_dtensor
+from bwref._batch.settings import DEFAULT_METHOD, Settings, default_epsilon
 from bwref._batch.steering import Steering, steering_shape
 from bwref._matrices.methods import canonical_name
 from bwref.torch import _record
@@ -31,17 +31,18 @@ class WhiteningModule(torch_private.Module):
     def __init__(self, method: str | None, eps: float | None) -> None:
         nn.Module.__init__(self)  # Not a batch norm's, which would add its own buffers.
         self._method = canonical_name(DEFAULT_METHOD if method is None else method)
-        self._method_is_default, self.eps = method is None, eps
+        self.eps = eps
 
     @property
     def method(self) -> str:
-        """The method that runs. One left to the default follows the state that is loaded."""
+        """The method that runs, which the state records."""
         return self._method
 
     @method.setter
     def method(self, method: str) -> None:
-        self._switch_to(canonical_name(method))
-        self._method_is_default = False
+        buffers, method = torch_private.buffers(self), canonical_name(method)
+        buffers[_record.name(method)] = buffers.pop(_record.name(self._method))
+        self._method = method
 
     @property
     def eps(self) -> float:
@@ -54,21 +55,23 @@ class WhiteningModule(torch_private.Module):
         self._eps = None if eps is None else check_number("eps", eps, allowed)
 
     def _add_method_buffer(self, device: Any) -> None:
-        """Add the buffer that names the method. It comes last, after those of a batch norm."""
-        self.register_buffer(_record.name(self._method), torch.zeros((), device=device))
+        """Add the buffer that records the settings. It comes last, after those of a batch norm."""
+        self.register_buffer(_record.name(self._method), torch.empty((), device=device))
+        self._record_iterations()
 
-    def _switch_to(self, method: str) -> None:
-        buffers = torch_private.buffers(self)
-        buffers[_record.name(method)] = buffers.pop(_record.name(self._method))
-        self._method = method
+    def _record_iterations(self) -> None:
+        if (record := getattr(self, _record.name(self._method), None)) is not None:
+            record.fill_(self.iterations)
 
     def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
-        self._switch_to(_record.follow(self, state, prefix, version))
+        _record.check_state(self, state, prefix, version)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == _record.name(DEFAULT_METHOD):
+        if name.startswith("method_") and name == _record.name(self._method):
             _record.check_assigned(self, value)
         super().__setattr__(name, value)
+        if name == "iterations":
+            self._record_iterations()
 
     # Not `__deepcopy__`: a wrapper that forwards attributes would hand that out as its own.
     def __getstate__(self) -> dict[str, Any]:
@@ -83,12 +86,11 @@ class WhiteningModule(torch_private.Module):
             self.process_group = state["process_group"].group
         if "method" in state:  # as version 0.1 pickled it
             self._method, self._eps = self.__dict__.pop("method"), self.__dict__.pop("eps")
-            self._method_is_default = False
             self._add_method_buffer(next(iter(self.state_dict().values()), torch.empty(0)).device)
 
     def reset_parameters(self) -> None:
         """Make the scale, or the coloring, and the shift the identity."""
-        nn.init.zeros_(self.get_buffer(_record.name(self._method)))
+        self._record_iterations()
         if self.weight is not None and self.weight.ndim > 1:
             fill_with_identity(self.weight)
         elif self.weight is not None:
@@ -110,7 +112,7 @@ def fill_with_identity(matrices: Tensor, diagonal: float = 1) -> None:
     identity = diagonal * torch.eye(
         matrices.shape[-1], dtype=matrices.dtype, device=matrices.device
     )
-    if torch_private.is_dtensor(matrices):
+    if is_dtensor(matrices):
         from torch.distributed.tensor import distribute_tensor
 
         layout = (matrices.device_mesh, matrices.placements)

@@ -12,10 +12,9 @@ from bwref._arrays.namespaces import Namespace, namespace_of
 from bwref._arrays.replicas import Replicas, linked_replicas
 from bwref._arrays.torch_private import not_a_view, traceable_sum
 from bwref._batch import step
-from bwref._batch.defaults import DEFAULT_METHOD
-from bwref._batch.plan import plan_for
 from bwref._batch.running import RunningState, state_from
-from bwref._batch.settings import Settings, few_samples_for_layer
+from bwref._batch.settings import DEFAULT_METHOD, Settings, few_samples_for_layer
+from bwref._batch.step import plan_for
 
 
 class Attributes(NamedTuple):

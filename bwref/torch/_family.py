@@ -13,6 +13,7 @@ from bwref._arrays.replicas import Replicas, torch_replicas
 from bwref._batch.running import MovingAverage, state_from
 from bwref._batch.settings import few_samples_for_layer
 from bwref._matrices.methods import canonical_name
+from bwref._naming import published_as
 from bwref._variants import group, instance, switchable
 from bwref.torch._base import RunningNorm, WhiteningModule
 from bwref.torch._calls import Attributes, Batch, checked, settings_of, wide
@@ -61,6 +62,7 @@ class PerExampleWhitening(WhiteningModule):
         return ", ".join([str(self.num_features), *shown])
 
 
+@published_as("bwref.torch.per_example")
 class InstanceWhitening(PerExampleWhitening):
     """`bwref.instance_whiten`, which whitens each example by itself, with a scale and a shift.
 
@@ -100,6 +102,7 @@ class InstanceWhitening(PerExampleWhitening):
         return y
 
 
+@published_as("bwref.torch.per_example")
 class GroupWhitening(PerExampleWhitening):
     """``GroupNorm`` that also decorrelates the groups, as `bwref.group_whiten`.
 
@@ -144,6 +147,7 @@ class GroupWhitening(PerExampleWhitening):
         return y
 
 
+@published_as("bwref.torch.per_example")
 class SwitchableWhitening(PerExampleWhitening, RunningNorm):
     """Whitens each example by a learned mixture of the batch's statistics and its own.
 

@@ -13,6 +13,7 @@ from bwref._fitted import maps
 from bwref._fitted.axes import Layout
 from bwref._fitted.patches import Pair, Patches, check_pair
 from bwref._fitted.transform import check_transform
+from bwref._naming import published_as
 from bwref.torch._calls import wide
 
 
@@ -43,6 +44,7 @@ class _FittedModule(torch_private.Module):
         """The names and shapes of the buffers tell all that must match."""
 
 
+@published_as("bwref.torch.fitted")
 class Whitening(_FittedModule):
     """Applies a fitted transform inside a model: ``y = G (x − mean)``.
 
@@ -87,6 +89,7 @@ class Whitening(_FittedModule):
         return f"method={self.method!r}, feature_shape={self._layouts[0][0]}"
 
 
+@published_as("bwref.torch.fitted")
 class PatchWhitening(_FittedModule):
     """A fixed first convolution, which decorrelates the patches of the adapted images.
 
@@ -183,13 +186,19 @@ class PatchWhitening(_FittedModule):
                 self._is_adapted = True
         return _apply_patches((self.kernel_size, self.stride, self.padding), x, weights)
 
-    def _after_loading(self) -> None:
-        self._is_adapted = bool(_has_statistics(self))
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        # An export lists the modules while their buffers still have values.
+        if not (self._is_adapted or torch.compiler.is_dynamo_compiling()):
+            self._is_adapted = bool(_has_statistics(self))
+        return super().named_modules(*args, **kwargs)
+
+    def _before_loading(self, state: dict[str, Any], prefix: str, version: int | None) -> None:
+        self._is_adapted = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         sizes = {name: check_pair(name, state[name]) for name in ("kernel_size", "stride")}
         super().__setstate__(state | sizes)  # Version 0.2 had one integer for each.
-        self._after_loading()
+        self._is_adapted = False
 
     def extra_repr(self) -> str:
         return (
@@ -207,7 +216,7 @@ def _has_statistics(module: Any) -> bool | None:
     return not center.isnan().any()
 
 
-# Dynamo cannot follow the shared code, so it leaves these two to the compiler's next stage.
+# Dynamo cannot follow the shared code, so it leaves the next two functions to AOTAutograd.
 
 
 @torch.compiler.allow_in_graph

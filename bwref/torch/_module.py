@@ -10,10 +10,10 @@ from torch import Tensor, distributed, nn
 from bwref._arrays.checks import check_choice, check_count
 from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import torch_replicas
-from bwref._batch.defaults import DEFAULT_GROUP_SIZE
 from bwref._batch.recovery import RECOVERIES, weight_shape
-from bwref._batch.remembered import RememberedWhitening
-from bwref._batch.running import RunningState, estimated_whitening
+from bwref._batch.running import RememberedWhitening, RunningState, estimated_whitening
+from bwref._batch.settings import DEFAULT_GROUP_SIZE
+from bwref._naming import published_as
 from bwref.torch import _calls, _onnx
 from bwref.torch._base import RunningNorm
 from bwref.torch._calls import Attributes, Tensors, settings_of, wide
@@ -22,6 +22,7 @@ from bwref.torch._calls import Attributes, Tensors, settings_of, wide
 _REMEMBERED: WeakKeyDictionary[nn.Module, RememberedWhitening] = WeakKeyDictionary()
 
 
+@published_as("bwref.torch.batch_whitening")
 class BatchWhitening(RunningNorm):
     """Centres and decorrelates its input, in place of ``BatchNorm1d``, ``2d`` or ``3d``.
 
@@ -43,7 +44,7 @@ class BatchWhitening(RunningNorm):
         dtype: Of the parameters. The running statistics are never narrower than float32.
         axis: The feature axis. Every position on the other axes is a sample.
         method: As for `bwref.whiten`. None means ``"itn-cor"``, whose output does not depend on
-            the features' units, or ``"itn"`` once the module has loaded a state of that method.
+            the features' units.
         group_size: Consecutive features whitened together; the last group may be smaller. None
             means one group. Groups of 16 can save time on a CPU.
         shrinkage: How far the batch's correlations are drawn towards zero, as for `bwref.whiten`.
@@ -69,10 +70,10 @@ class BatchWhitening(RunningNorm):
         `bwref.RunningState`. ``num_batches_tracked`` does not count an empty or non-finite batch,
         which changes no statistic. With any shrinkage or ``momentum="auto"``,
         ``running_steering`` remembers the recent batches. It starts afresh if a checkpoint lacks
-        it. The name of a last buffer, such as ``method_itn_cor``, records the method. A checkpoint
-        of another method or estimate is refused, even with ``strict=False``. A coloring's
-        ``weight`` holds matrices, so reset it with ``reset_parameters()``, and do not fill it with
-        ones as for a batch norm.
+        it. The name of a last buffer, such as ``method_itn_cor``, records the method, and its value
+        the iterations. A checkpoint of other settings is refused, even with ``strict=False``. A
+        coloring's ``weight`` holds matrices, so reset it with ``reset_parameters()``, and do not
+        fill it with ones as for a batch norm.
 
     Inference:
         G is kept until the statistics change. Checking for that makes the host wait for a GPU, so

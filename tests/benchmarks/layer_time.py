@@ -4,11 +4,11 @@ from functools import partial
 
 import keras
 
-from bwkeras._backends import backend
 from bwref._passes.portable import layouts
 from bwref._passes.portable.precision import Precision
 from bwref._passes.portable.products import Products
 from bwref._passes.portable.samples import Samples
+from bwref.internal import namespace_of
 from tests.benchmarks.contenders import HELD_OUT, IMAGES, OTHERS, Case, engine
 from tests.benchmarks.timing import duration, geometric_mean, medians, table
 
@@ -104,7 +104,7 @@ def profile(mode, seconds):
 
     def row(case):
         x, dy = (keras.ops.reshape(case.tensor(i), (-1, case.shape[-1])) for i in (0, 1))
-        xp = backend.namespace(x)
+        xp = namespace_of(x)
         samples, choose = (
             Samples(xp, x, -1),
             layouts.for_accelerator if xp.accelerated else layouts.for_cpu,

@@ -10,7 +10,7 @@ import torch
 
 import bwref
 from bwref._arrays.namespaces.torch import TorchNamespace
-from bwref.internal import DefaultNamespace, namespace_of
+from bwref.internal import Namespace, namespace_of
 from tests.support import oracle
 from tests.support.oracle import METHODS, assert_close
 
@@ -45,7 +45,7 @@ def test_float32_stays_where_a_python_number_beside_a_scalar_is_float64(rng, met
         widens = np.ndim(a) == np.ndim(b) == 0 and float in (type(a), type(b))
         return chosen.astype(np.float64) if widens else chosen
 
-    monkeypatch.setattr(DefaultNamespace, "where", where, raising=False)
+    monkeypatch.setattr(Namespace, "where", where, raising=False)
     x, estimator = rng.normal(size=(30, 4)).astype("float32"), bwref.RunningEstimator(method)
     results = [
         *estimator.update(estimator.init(x), x),

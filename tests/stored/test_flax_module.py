@@ -14,7 +14,7 @@ from tests.support.oracle import DATA, assert_close
 def test_a_flax_state(name, settings):
     module = bwref.flax.BatchWhitening(10, **settings, rngs=nnx.Rngs(0))
     values = serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
-    assert {*values, "steering"} == set(nnx.state(module))
+    assert {*values, "steering", "method_stamp"} == set(nnx.state(module))
     nnx.update(module, values)
     assert_close(module(EXPECTED["x"], use_running_average=True), EXPECTED[f"flax-{name}"], 1e-5)
 
@@ -67,3 +67,19 @@ def test_a_default_state_loads_only_with_its_method(load, name, own, others):
     for settings in others:
         with pytest.raises(ValueError, match=words):
             predict(settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("saved", "loading", "cure"),
+    [
+        ({"method": "zca"}, {"method": "cholesky"}, "method='zca'"),
+        ({"method": "zca", "momentum": 0.9}, {"method": "pca", "momentum": 0.9}, "method='zca'"),
+        ({"iterations": 7}, {}, "iterations=7"),
+    ],
+)
+@pytest.mark.parametrize("load", [by_update, by_merge])
+def test_a_state_of_other_settings_is_refused(load, saved, loading, cure):
+    source, other = (bwref.flax.BatchWhitening(6, **x, rngs=nnx.Rngs(0)) for x in (saved, loading))
+    with pytest.raises(ValueError, match=f"Build the layer with `{cure}`"):
+        load(other, nnx.state(source))(np.ones((2, 6)), use_running_average=True)

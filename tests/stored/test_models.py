@@ -153,40 +153,40 @@ def default_layers(file_format, **settings):
 def test_weights_of_the_first_default_keep_their_predictions(file_format, tmp_path):
     x, y = np.load(DEFAULTS / f"format{file_format}.npz").values()
     path = DEFAULTS / f"format{file_format}.weights.h5"
-    model = default_layers(file_format)
-    assert model.layers[1].method == "itn-cor"
-    model.predict_on_batch(x)  # The trace of the new default must not outlive the loading.
-    model.load_weights(path)
-    assert model.layers[1].method == "itn"
-    assert_close(model.predict_on_batch(x), y, 1e-5)
-
+    (model := default_layers(file_format, method="itn")).load_weights(path)
     model.save_weights(tmp_path / "again.weights.h5")
     model.save(tmp_path / "again.keras")
-    (again := default_layers(file_format)).load_weights(tmp_path / "again.weights.h5")
-    (named := default_layers(file_format, method="itn")).load_weights(path)
-    for each in (again, named, keras.saving.load_model(tmp_path / "again.keras")):
+    (again := default_layers(file_format, method="itn")).load_weights(tmp_path / "again.weights.h5")
+    for each in (model, again, keras.saving.load_model(tmp_path / "again.keras")):
         assert_close(to_numpy(each(x)), y, 1e-5)
     with pytest.raises(ValueError, match="the default was `method='itn'`"):
-        default_layers(file_format, method="itn-cor").load_weights(path)
+        default_layers(file_format).load_weights(path)
 
 
 def test_weights_that_name_their_method():
     x, y = np.load(DEFAULTS / "format3.npz").values()
-    model = default_layers(3)
-    for file_format in (2, 3):
-        model.load_weights(DEFAULTS / f"format{file_format}.weights.h5")
+    (model := default_layers(3)).load_weights(DEFAULTS / "format3.weights.h5")
     assert_close(to_numpy(model(x)), y, 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["Batch", "Instance", "Group", "Switchable"])
-@pytest.mark.parametrize(("saved", "loading"), [("zca", "itn"), ("zca", None), ("itn-cor", "itn")])
-def test_weights_of_another_method_are_refused(kind, saved, loading, tmp_path):
+@pytest.mark.parametrize(
+    ("saved", "loading", "cure"),
+    [
+        ({"method": "zca"}, {"method": "itn"}, "method='zca'"),
+        ({"method": "zca"}, {}, "method='zca'"),
+        ({"method": "itn-cor"}, {"method": "itn"}, "method='itn-cor'"),
+        ({"iterations": 7}, {}, "iterations=7"),
+        ({"method": "itn", "iterations": 7}, {"method": "pca"}, "method='itn', iterations=7"),
+    ],
+)
+def test_weights_of_other_settings_are_refused(kind, saved, loading, cure, tmp_path):
     def model(**settings):
         layer = getattr(layers, f"{kind}Whitening")(**settings)
         return keras.Sequential([keras.Input((40, 4)), layer])
 
-    model(method=saved, beta_initializer="ones").save_weights(path := tmp_path / "a.weights.h5")
-    other = model(method=loading) if loading else model()
-    with pytest.raises(ValueError, match=f"Build the layer with `method='{saved}'`"):
-        other.load_weights(path)
+    model(**saved, beta_initializer="ones").save_weights(path := tmp_path / "a.weights.h5")
+    with pytest.raises(ValueError, match=f"Build the layer with `{cure}`"):
+        (other := model(**loading)).load_weights(path)
     assert not other.layers[0].beta.numpy().any()
+    model(**saved).load_weights(path)

@@ -1,12 +1,15 @@
 """Objects and functions that earlier releases pickled."""
 
-import doctest
+import importlib
 import inspect
 import io
 import json
 import pickle
 import pickletools
+import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,27 +100,59 @@ def modules_in(value):
     return {word for word in words if word.startswith(("bwref", "bwkeras"))}
 
 
+def assert_public(value):
+    assert (modules := modules_in(value))
+    assert [name for name in modules if "._" in name] == []
+
+
 def test_a_new_pickle_names_no_private_module():
     x = np.eye(4, 2)
-    values = [load("bwref"), bwref.fit_whitening(x), Whitener().fit(x)]
-    assert modules_in(values) == {"bwref", "bwref.sklearn"}
-
-
-def test_nor_does_a_pickle_of_any_public_class_of_bwkeras():
-    packages = (bwkeras, bwkeras.layers, bwkeras.models, bwkeras.scores, bwkeras.callbacks)
-    for package in packages:
-        for value in (getattr(package, name) for name in package.__all__):
-            assert not isinstance(value, type) or modules_in(value) == {package.__name__}
-    layer = bwkeras.layers.Uout(0.25)
-    assert modules_in(layer) == {"bwkeras.layers"}
+    assert_public([load("bwref"), load("bwkeras"), bwref.fit_whitening(x), Whitener().fit(x)])
+    assert_public(layer := bwkeras.layers.Uout(0.25))
     assert pickle.loads(pickle.dumps(layer)).beta == 0.25
 
 
-@pytest.mark.parametrize(("name", "variable"), [("Report", None), ("Comparison", "result")])
-def test_nor_does_a_result_with_all_that_is_inside_it(name, variable):
-    # Pytest collects no example from a class that names another module, so they run here.
-    example = doctest.DocTestParser().get_doctest(getattr(bwkeras, name).__doc__, {}, name, None, 0)
-    assert doctest.DocTestRunner().run(example, clear_globs=False).failed == 0
-    result = example.globs[variable] if variable else load("bwkeras")[name]
-    assert modules_in(result) == {"bwkeras"}
+PACKAGES = [
+    *("bwref", "bwref.torch", "bwref.flax", "bwref.sklearn"),
+    *("bwkeras", "bwkeras.layers", "bwkeras.models", "bwkeras.scores", "bwkeras.callbacks"),
+]
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_every_public_name_has_its_source_and_a_public_pickle(name):
+    package = importlib.import_module(name)
+    for value in (getattr(package, each) for each in package.__all__):
+        if isinstance(value, type):
+            assert f"class {value.__name__}" in inspect.getsource(value)
+        if not inspect.ismodule(value):
+            assert_public(value)
+
+
+@pytest.mark.slow
+def test_a_new_process_finds_the_classes_that_a_pickle_names():
+    classes = [bwref.Moments, bwref.Report, bwkeras.layers.Uout, bwkeras.models.GAN]
+    program = "import pickle, sys; print(*(x.__name__ for x in pickle.load(sys.stdin.buffer)))"
+    names = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(classes))
+    assert names.split() == [b"Moments", b"Report", b"Uout", b"GAN"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"bwkeras:{each}" for each in ("Best", "Run", "Candidate", "Suggestion", "LayerReport")),
+        *("bwref._tools.comparison.result:Comparison", "bwref._tools.comparison.runs:Best"),
+        *("bwref._tools.diagnosis.report:Report", "bwref._tools.diagnosis.findings:LayerReport"),
+        "bwref._tools.diagnosis.advice:Candidate",
+    ],
+)
+def test_the_names_in_results_that_version_0_2_pickled_still_resolve(name):
+    """Without Keras, that version left the private modules in them."""
+    assert pkgutil.resolve_name(name).__name__ == name.partition(":")[2]
+
+
+@pytest.mark.parametrize("name", ["Report", "Comparison"])
+def test_a_result_pickles_with_all_that_is_inside_it(name):
+    stored = pickle.loads((FOLDER / "comparison.pickle").read_bytes())
+    result = load("bwkeras")[name] if name == "Report" else stored
+    assert_public(result)
     assert pickle.loads(pickle.dumps(result)).to_json() == result.to_json()

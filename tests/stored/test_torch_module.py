@@ -41,7 +41,6 @@ KINDS = {
     "switchable": bwref.torch.SwitchableWhitening,
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
-pytestmark = pytest.mark.filterwarnings("ignore:The state of")
 
 
 def old_state(kind):
@@ -59,7 +58,7 @@ def assert_old_outputs(module, kind):
 def test_an_old_default_state_keeps_its_outputs_when_saved_again(kind):
     state = old_state(kind)
     for _ in range(2):
-        module = KINDS[kind](6)
+        module = KINDS[kind](6, method="itn")
         module.load_state_dict(state)
         assert_old_outputs(module, kind)
         state = {key: torch.tensor(x.numpy()) for key, x in module.state_dict().items()}
@@ -71,13 +70,13 @@ def test_an_old_default_pickle(kind):
     module = torch.load(DEFAULTS / "torch_modules.pt", weights_only=False)[kind]
     assert_old_outputs(module, kind)
     assert_old_outputs(pickle.loads(pickle.dumps(module)), kind)
-    (fresh := KINDS[kind](6)).load_state_dict(module.state_dict())
+    (fresh := KINDS[kind](6, method="itn")).load_state_dict(module.state_dict())
     assert_old_outputs(fresh, kind)
 
 
 @each_kind
 def test_an_old_state_assigned_on_the_meta_device(kind):
-    module = KINDS[kind](6, device="meta")
+    module = KINDS[kind](6, device="meta", method="itn")
     module.load_state_dict(old_state(kind), assign=True)
     assert_old_outputs(module.to("cpu"), kind)
 
@@ -85,15 +84,17 @@ def test_an_old_state_assigned_on_the_meta_device(kind):
 @pytest.mark.parametrize("kind", ["batch", "switchable"])
 @pytest.mark.parametrize("record", [{}, {"method_itn": torch.zeros(())}])
 def test_an_old_state_laid_over_the_modules_own(kind, record):
-    module = KINDS[kind](6)
+    default, module = KINDS[kind](6), KINDS[kind](6, method="itn")
+    with pytest.raises(RuntimeError, match="`method='itn'`"):
+        default.load_state_dict(default.state_dict() | old_state(kind) | record)
     module.load_state_dict(module.state_dict() | old_state(kind) | record)
     assert_old_outputs(module, kind)
 
 
-@pytest.mark.parametrize("kind", ["batch", "switchable"])
-def test_an_old_state_is_refused_by_a_newer_method(kind):
+@pytest.mark.parametrize("kind", ["batch", "instance", "switchable"])
+def test_an_old_state_is_refused_by_the_new_default(kind):
     with pytest.raises(RuntimeError, match=r"version 0\.1.*`method='itn'`"):
-        KINDS[kind](6, method="itn-cor").load_state_dict(old_state(kind), strict=False)
+        KINDS[kind](6).load_state_dict(old_state(kind), strict=False)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import numpy as np
 from bwkeras._backends import backend
 from bwkeras.layers import BatchWhitening
 from bwref import Diversity, RunningState
-from bwref.internal import MovingAverage, estimated_whitening, extended, step
+from bwref.internal import MovingAverage, estimated_whitening, extended, namespace_of, step
 
 
 class TwoEstimates(BatchWhitening):
@@ -38,7 +38,7 @@ class TwoEstimates(BatchWhitening):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         x, gamma, beta = self._read_batch(inputs), self._read(self.gamma), self._read(self.beta)
-        xp, settings, state = backend.namespace(x), self._settings, self._state()
+        xp, settings, state = namespace_of(x), self._settings, self._state()
         moving_whitening = self._read(self.moving_whitening)
         if not training:
             chosen = self._read(self.uses_whitening) > 0

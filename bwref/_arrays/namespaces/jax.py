@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jax.sharding import NamedSharding, PartitionSpec
 
-from bwref._arrays.namespaces.default import Array, DefaultNamespace, T
-from bwref._arrays.namespaces.tiny_products import is_tiny, product_by_sum
+from bwref._arrays.namespaces.base import Namespace, T, has_tf32, is_tiny, product_by_sum
+
+Array = Any  # In here an array is the framework's own, with whatever else that offers.
 
 _FINER_THAN_TF32 = re.compile(r"highest|float32|F32_.*|F64_.*|.*_X\d")
 """JAX's names for such precisions. One that ends in _X3, say, adds up three coarse products."""
 
 
-class JaxNamespace(DefaultNamespace):
+class JaxNamespace(Namespace):
     engine = "xla"
     accelerated = True
     differentiates = True
@@ -29,7 +30,7 @@ class JaxNamespace(DefaultNamespace):
         exact = exact or bool(
             _FINER_THAN_TF32.fullmatch(jax.config.jax_default_matmul_precision or "")
         )
-        self.tf32 = not exact and jax.default_backend() == "gpu" and _has_tf32(jax.devices()[0])
+        self.tf32 = not exact and jax.default_backend() == "gpu" and has_tf32(_capability())
 
     def without_tf32(self) -> "JaxNamespace":
         return JaxNamespace(exact=True)
@@ -57,7 +58,7 @@ class JaxNamespace(DefaultNamespace):
 
     is_plain = is_concrete
 
-    def recognizer(self, x: Array) -> Callable[[Array], bool]:
+    def equality_test(self, x: Array) -> Callable[[Array], bool]:
         return lambda other: other is x  # Arrays never change.
 
     def to_numpy(self, x: Array) -> Array:
@@ -129,9 +130,8 @@ class JaxNamespace(DefaultNamespace):
         return function(primals, saved)
 
 
-def _has_tf32(device: Any) -> bool:
-    """All but NVIDIA's GPUs before Ampere, whose versions are below 8, are taken to have it."""
-    return not re.fullmatch(r"[1-7]\.\d", str(getattr(device, "compute_capability", "")))
+def _capability() -> str:
+    return str(getattr(jax.devices()[0], "compute_capability", ""))
 
 
 @cache

@@ -11,9 +11,10 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from bwref._arrays import torch_private
-from bwref._arrays.namespaces.default import Array, DefaultNamespace, T
-from bwref._arrays.namespaces.protocols import Watcher
+from bwref._arrays.namespaces.base import Namespace, Recorder, T, has_tf32, is_dtensor
 from bwref._arrays.nests import Structure, flatten, unflatten
+
+Array = Any  # In here an array is the framework's own, with whatever else that offers.
 
 _BLOCKS, _LEAST_ROWS = 256, 512
 """How many blocks of threads fill a large GPU, and how many rows are worth one of them."""
@@ -95,18 +96,19 @@ class _AlwaysReached(torch.autograd.Function):
         return upstream
 
 
-class TorchNamespace(DefaultNamespace):
+class TorchNamespace(Namespace):
     half_types = (torch.float16, torch.bfloat16)
     differentiates = True
 
     def __init__(self, device: Any) -> None:
         super().__init__(compat, device)
         self.accelerated = device.type != "cpu"
+        self.has_slow_eigh = device.type == "cuda"
         self.compiling = torch.compiler.is_compiling()
         self.tf32 = (
             device.type == "cuda"
             and torch.backends.cuda.matmul.fp32_precision == "tf32"
-            and torch.cuda.get_device_capability(device) >= (8, 0)
+            and has_tf32(torch.cuda.get_device_capability(device))
         )
         # `set_float32_matmul_precision` reaches a CPU too, whose rounding the ridge does not cover.
         # The setting is global, so float64 is the one way round it. An export must not keep that.
@@ -116,7 +118,7 @@ class TorchNamespace(DefaultNamespace):
         # reverse mode only.
         self.custom_gradients = not (exported or torch_private.in_forward_mode())
 
-    def watcher(self, arrays: Any) -> Watcher:
+    def recorded_by(self, arrays: Any) -> Recorder:
         tensors = flatten(arrays)[0]
         if self.compiling:
             takes_kernels = torch_private.is_compiled_for_cpu(tensors)
@@ -131,7 +133,7 @@ class TorchNamespace(DefaultNamespace):
     def run_step(
         self, function: Callable[..., tuple[Any, T]], x: Array, *others: Any
     ) -> tuple[Any, T]:
-        if torch_private.is_dtensor(x):
+        if is_dtensor(x):
             from torch.distributed.tensor import Replicate
 
             # A DTensor cannot be cut into groups, or multiplied, unless it is sharded by example.
@@ -163,7 +165,7 @@ class TorchNamespace(DefaultNamespace):
         transformed = torch.func.debug_unwrap(x) is not x or unpack_dual(x).tangent is not None
         return not (transformed or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
-    def recognizer(self, x: Array) -> Callable[[Array], bool]:
+    def equality_test(self, x: Array) -> Callable[[Array], bool]:
         def kind(x: Array) -> tuple[Any, ...]:
             # What is computed in inference mode cannot be used by autograd afterwards.
             return x.dtype, x.device, torch.is_inference_mode_enabled()
@@ -215,24 +217,21 @@ class TorchNamespace(DefaultNamespace):
         if not (on_gpu and a.ndim == 3 and isinstance(rows, int) and rows >= 2 * _LEAST_ROWS):
             return super().gram(a, b)
         # A batched product gives each matrix one block of threads, however many rows it sums. So
-        # deal the rows out to more matrices. In turns, that needs no copy of a batch's groups.
+        # the rows are shared out among more matrices. Taking every n-th row needs no copy.
         shares = min(rows // _LEAST_ROWS, -(-_BLOCKS // len(a)))
-        dealt = rows - rows % shares
+        even = rows - rows % shares
 
-        def deal(x: Array) -> Array:
-            return (
-                x[:, :dealt]
-                .transpose(0, 1)
-                .reshape(dealt // shares, -1, x.shape[-1])
-                .transpose(0, 1)
-            )
+        def shared_out(x: Array) -> Array:
+            by_row = x[:, :even].transpose(0, 1)
+            return by_row.reshape(even // shares, -1, x.shape[-1]).transpose(0, 1)
 
-        total = super().gram(deal(a), deal(b)).unflatten(0, (shares, -1)).sum(0)
-        return total if dealt == rows else total + super().gram(a[:, dealt:], b[:, dealt:])
+        partial_sums: Array = super().gram(shared_out(a), shared_out(b))
+        total = partial_sums.unflatten(0, (shares, -1)).sum(0)
+        return total if even == rows else total + super().gram(a[:, even:], b[:, even:])
 
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         (a, b), *others = terms
-        if torch_private.is_dtensor(a):  # Its product may be a partial sum, which is read-only.
+        if is_dtensor(a):  # Its product may be a partial sum, which is read-only.
             return sum((self.matmul(*term) for term in terms), 0 if bias is None else bias)
         if a.ndim != b.ndim or a.ndim > 3 or self._widens:
             return super().affine(terms, bias)
@@ -243,10 +242,6 @@ class TorchNamespace(DefaultNamespace):
             for term in others:
                 (total.baddbmm_ if a.ndim == 3 else total.addmm_)(*term)
         return total
-
-    def avoids_eigh(self, size: int) -> bool:
-        # It makes the host wait for the device. Large float64 products are slow on most GPUs.
-        return self._device.type == "cuda" and size <= 256
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         values, vectors = torch.linalg.eigh(self._where_eigh_runs(matrices))
@@ -267,12 +262,12 @@ class TorchNamespace(DefaultNamespace):
         return torch.linalg.cholesky_ex(matrices).info == 0
 
     def pull_back(self, function: Callable[[Array], Array], x: Array, upstream: Array) -> Array:
-        watcher = self.watcher((x, upstream))
-        if self.compiling or watcher == "tracer":
+        recorder = self.recorded_by((x, upstream))
+        if self.compiling or recorder == "tracer":
             return torch.func.vjp(function, x)[1](upstream)[0]
         # In inference mode, or for a tensor made in it, the gradient would silently be zero.
         with torch.inference_mode(False):
-            again = watcher == "autograd"
+            again = recorder == "autograd"
             return torch.autograd.functional.vjp(function, x.clone(), upstream, again)[1]
 
     def stop_gradient(self, x: Array) -> Array:

@@ -1,8 +1,8 @@
 """The table of whitening methods. In their formulas, dX is a loss's gradient with respect to X.
 
 A new one is a file like ``cholesky.py``, a line in `METHODS` and a row in the manual. Multiply with
-``xp.multi_dot``, which keeps full precision. Add its name and its G, computed another way, to
-``tests/support/oracle.py``, and the tests cover it on every backend.
+``xp.multi_dot``, which keeps full precision. Add its plain form to `bwref.reference`, and its name
+to ``tests/support/oracle.py``, and the tests cover it on every backend.
 """
 
 from bwref._matrices.methods import bn, cholesky, itn, pca, zca

@@ -46,7 +46,12 @@ class TrialArray:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(x is None or x is ... or isinstance(x, numbers.Integral | slice) for x in parts):
             raise _not_everywhere("an array or a list as an index")
+        if any(isinstance(x, slice) and (x.step or 1) < 0 for x in parts):
+            raise _not_everywhere("a slice with a negative step")
         return TrialArray(self._array[key])
+
+    def __pos__(self) -> Any:
+        raise _not_everywhere("a unary `+`")
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise _not_everywhere("assignment to entries")
@@ -54,6 +59,8 @@ class TrialArray:
 
 def _operator(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> TrialArray:
+        if any(isinstance(x, np.ndarray) for x in operands):
+            raise _not_everywhere("a NumPy array of its own")
         if len({x.dtype for x in operands if isinstance(x, TrialArray)}) > 1:
             raise _not_everywhere("arithmetic on a comparison's result, in place of `xp.where`")
         return TrialArray(function(*map(_unwrapped, operands[:: -1 if reflected else 1])))

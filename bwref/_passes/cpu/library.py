@@ -1,12 +1,12 @@
-"""Loading the compiled passes for an instruction set, and calling them."""
+"""Loading the compiled passes for an instruction set, and giving them a job as they take it."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from bwref._passes.cpu import compiling
-from bwref._passes.cpu.assembly import assembled
 from bwref._passes.fused import Pass
 from bwref._passes.fused.programs import Program
 from bwref._passes.protocol import Unavailable
@@ -56,3 +56,36 @@ class Call:
         arrays = (ctypes.c_void_p * len(addresses))(*addresses)
         if self._entry(self._steps, self._sizes, arrays, threads, openmp):
             raise MemoryError("Whitening ran out of memory")
+
+
+_CODES = (
+    *("constant", "identity", "is_feature", "load", "store", "add", "subtract", "multiply"),
+    *("divide", "less", "where", "sqrt", "transpose", "sum_across", "sum_down", "product"),
+)
+_STEP = struct.Struct("16if")
+
+
+@lru_cache(512)
+def assembled(program: Program) -> tuple[bytes, int]:
+    """The program's steps as C structs, and the number of registers that they need.
+
+    A register is scratch memory for one matrix. It is reused once its value has been read for the
+    last time, which keeps the registers in the cache.
+    """
+    steps = program.steps
+    last_use = {source: index for index, step in enumerate(steps) for source in step.inputs}
+    operands: list[tuple[int, bool, bool]] = []
+    free: list[int] = []
+    code, count = b"", 0
+    for index, step in enumerate(steps):
+        if not free:
+            free, count = [count], count + 1
+        operands.append((free[-1] if step.name == "store" else free.pop(), step.tall, step.wide))
+        sources = [operands[source] for source in step.inputs]
+        sources += [(0, False, False)] * (3 - len(sources))
+        array = int(step.value) if step.name in ("load", "store") else 0
+        fields = [x for operand in (operands[-1], *sources) for x in operand]
+        shared = not program.layouts[array]
+        code += _STEP.pack(_CODES.index(step.name), *fields, array, step.row, shared, step.value)
+        free += [operands[source][0] for source in set(step.inputs) if last_use[source] == index]
+    return code, count

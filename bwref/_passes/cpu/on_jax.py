@@ -73,7 +73,8 @@ def _operands(arrays: Sequence[Any], present: Sequence[bool], absent: Any = None
 
 def _portably(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:
     with jax.numpy_rank_promotion("allow"):
-        return list(job.portably(*_operands(arrays, present)))
+        # JAX hands over constants as NumPy's, and the namespace is read from an operand.
+        return list(job.portably(*_operands([jnp.asarray(x) for x in arrays], present)))
 
 
 def _natively(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:

@@ -105,8 +105,8 @@ class PortablePasses:
         if matrices is not None:
             terms.append((held.upstream, self._by_slab(matrices, self._blocks)))
         if d_covariance is not None:
-            spread = self._by_slab(d_covariance, self._groups)
-            terms.append((held.centered, self._precision.scaled(spread)))
+            by_slab = self._by_slab(d_covariance, self._groups)
+            terms.append((held.centered, self._precision.scaled(by_slab)))
         dx = self._precision.like_input(self._products.apply(terms, offset))
         return self._samples.restore(self._samples.keep(dx, held.mask))
 

@@ -72,8 +72,8 @@ def _least(samples: Samples, size: int) -> tuple[type[Piece], Groups]:
     """The kind of piece that needs the least copying, and its narrowest useful slabs."""
     if size == 1:
         return DiagonalPiece, _slabs(samples, 1, 1)
-    # PlanesPiece need no copy, but each example gets a matrix of its own when they are summed. With
-    # fewer positions than features, those matrices would be larger than the batch.
+    # A `PlanesPiece` needs no copy of the batch, but its sums make one matrix for each example.
+    # With fewer positions than features, all those matrices would be larger than the batch.
     slabs = _slabs(samples, size, _MIN_SLAB)
     planes = isinstance(samples.trailing, int) and samples.trailing >= slabs.size > 1
     return PlanesPiece if planes else Piece, slabs

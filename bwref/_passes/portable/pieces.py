@@ -45,7 +45,7 @@ class Piece:
         """Each feature's sum over the samples."""
         return self.xp.sum_rows(arranged)
 
-    def spread(self, vectors: Array) -> Array:
+    def broadcast(self, vectors: Array) -> Array:
         """One value per feature, shaped to broadcast with the arranged piece."""
         return vectors if self.count == 1 else vectors[:, None, :]
 
@@ -55,7 +55,7 @@ class Piece:
     def apply(self, terms: Sequence[Term], bias: Array | None) -> Array:
         """The flat view of ``Σ x A + bias``."""
         xp, precision = self.xp, self.precision
-        bias = None if bias is None else self.spread(bias)
+        bias = None if bias is None else self.broadcast(bias)
         if not precision.narrow:
             return self.flatten(xp.affine([self._factors(*term) for term in terms], bias))
         padded = self.count * self.width > self.samples.features
@@ -89,7 +89,7 @@ class PlanesPiece(Piece):
         # In two steps, each sum runs along memory.
         return self.xp.sum(self.xp.sum(arranged, axis=3), axis=(0, 1) if self.count == 1 else 0)
 
-    def spread(self, vectors: Array) -> Array:
+    def broadcast(self, vectors: Array) -> Array:
         if self.xp.engine != "graph":
             return vectors[..., None]
         # TensorFlow's own kernels are twice as fast when only the first axis is broadcast.
@@ -109,7 +109,7 @@ class ExamplesPiece(PlanesPiece):
     def total(self, arranged: Array) -> Array:
         return self.xp.sum(arranged, axis=3)
 
-    def spread(self, vectors: Array) -> Array:
+    def broadcast(self, vectors: Array) -> Array:
         return vectors[..., None]
 
     def outer(self, a: Array, b: Array) -> Array:
@@ -129,14 +129,14 @@ class DiagonalPiece(Piece):
         total = self.samples.total(arranged)
         return total if self.count == 1 else total[:, None]
 
-    def spread(self, vectors: Array) -> Array:
-        return self.samples.spread(self.xp.reshape(vectors, (self.count,)))
+    def broadcast(self, vectors: Array) -> Array:
+        return self.samples.broadcast(self.xp.reshape(vectors, (self.count,)))
 
     def outer(self, a: Array, b: Array) -> Array:
         return self.total(a * b)[..., None]
 
     def apply(self, terms: Sequence[Term], bias: Array | None) -> Array:
-        total, *others = (x * self.spread(matrices) for x, matrices in terms)
+        total, *others = (x * self.broadcast(matrices) for x, matrices in terms)
         for other in others:
             total += other
-        return total if bias is None else total + self.spread(bias)
+        return total if bias is None else total + self.broadcast(bias)

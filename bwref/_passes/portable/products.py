@@ -43,14 +43,14 @@ class Products:
         self, operand: Operand, vector: Array, mask: Array | None, *, in_place: bool = False
     ) -> Operand:
         """``x − vector``, or zero where the flat ``mask`` is false."""
-        xp, shares, results = self.xp, self._deal(self.slabs.stack(self.xp, vector)), []
+        xp, shares, results = self.xp, self._by_piece(self.slabs.stack(self.xp, vector)), []
         if mask is not None:
             mask = replace(self._pieces[0], count=1, width=1).arrange(mask)
         for piece, part, share in zip(self._pieces, operand, shares, strict=True):
             if in_place:
-                part -= piece.spread(share)
+                part -= piece.broadcast(share)
             else:
-                part = part - piece.spread(share)
+                part = part - piece.broadcast(share)
             results.append(part if mask is None else xp.where(mask, part, 0.0))
         return tuple(results)
 
@@ -61,16 +61,16 @@ class Products:
     def apply(self, terms: Sequence[tuple[Operand, Array]], bias: Array | None) -> Array:
         """The flat view of ``Σ x A + bias``, over the pairs (x, A) in ``terms``."""
         xp = self.xp
-        dealt = [(x, self._deal(matrices)) for x, matrices in terms]
-        biases = None if bias is None else self._deal(self.slabs.stack(xp, bias))
+        by_piece = [(x, self._by_piece(matrices)) for x, matrices in terms]
+        biases = None if bias is None else self._by_piece(self.slabs.stack(xp, bias))
         results = [
-            piece.apply([(x[i], a[i]) for x, a in dealt], biases[i] if biases else None)
+            piece.apply([(x[i], a[i]) for x, a in by_piece], biases[i] if biases else None)
             for i, piece in enumerate(self._pieces)
         ]
         flat = results[0] if len(results) == 1 else xp.concat(results, axis=1)
         return flat[:, : self.slabs.features, ...] if self._padding else flat
 
-    def _deal(self, stack: Array) -> list[Array]:
+    def _by_piece(self, stack: Array) -> list[Array]:
         """Split a stack with a vector or matrix for each slab into one part for each piece."""
         last = self._last
         if self._all_alone:

@@ -62,7 +62,7 @@ class Samples:
         """Each feature's sum over the samples."""
         return self.xp.sum_rows(flat) if self.features_last else self.xp.sum(flat, axis=(0, 2))
 
-    def spread(self, vector: Array) -> Array:
+    def broadcast(self, vector: Array) -> Array:
         """One value per feature, shaped to broadcast with the view."""
         return vector if self.features_last else vector[:, None]
 

@@ -20,11 +20,14 @@ _ALIGNMENT = 16
 def runner(
     xp: Namespace, x: Any, axis: int, dtype: Any, width: int, *, narrow: bool
 ) -> Runner | str:
-    """Or the reason why there is none. ``narrow`` allows products as coarse as a half ``dtype``."""
+    """The Triton kernels for arrays like ``x``, or the reason why they cannot run.
+
+    ``narrow`` allows products as coarse as a half-precision ``dtype``.
+    """
     if not array_api_compat.is_torch_array(x):
         return "the Triton kernels take PyTorch's tensors"
     if not find_spec("triton"):
-        return Unavailable("Triton is missing: pip install 'batch-whitening[triton]'")
+        return Unavailable("Triton is missing: in a clone, run `pip install '.[triton]'`")
     from bwref._passes.triton import on_torch
 
     if dtype not in (xp.float32, *xp.half_types):

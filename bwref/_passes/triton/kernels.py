@@ -65,7 +65,7 @@ def _centered(
 def _first_sample(
     x: Pointer, first: Pointer, columns: tl.tensor, real: tl.tensor, features: Length, plane: Length
 ) -> tl.tensor:
-    """Less this, a large mean is gone and a constant is exactly zero."""
+    """The first kept sample. Subtracting it removes a large mean, and zeroes a constant."""
     at = columns.to(tl.int64) * plane
     if first is not None:
         row = tl.load(first)

@@ -6,14 +6,14 @@ to `conclude`.
 
 # ruff: noqa: F401
 
-from bwref._tools.comparison.grid import (
+from bwref._tools.comparison.candidates import (
     as_call,
     checked_candidates,
-    checked_factors,
+    notes_on_starts,
     nothing_to_compare,
-    search,
+    trained_norms,
 )
-from bwref._tools.comparison.luck import PARTS, guessed_error, jackknife_of_mean
+from bwref._tools.comparison.grid import checked_factors, search
 from bwref._tools.comparison.result import RECALIBRATED, Comparison, conclude
 from bwref._tools.comparison.runs import BASELINE, SAMPLE_SIZE, Best, Epoch, Run, Trial
-from bwref._tools.comparison.starting import notes_on_starts, replaces_trained_norms
+from bwref._tools.comparison.verdict import PARTS, guessed_error, jackknife_of_mean

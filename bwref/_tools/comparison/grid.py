@@ -4,13 +4,11 @@ import itertools
 import math
 import numbers
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from bwref._arrays.checks import refuse
-from bwref._batch.defaults import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
-from bwref._tools.adapter import ENDS
-from bwref._tools.comparison.runs import BASELINE, Epoch, Trial, best_of_each, by_factor, direction
+from bwref._tools.comparison.runs import Epoch, Trial, best_of_each, by_factor, direction
 
 _STEP = 3
 """A rate that is added lies this factor beyond the edge of the grid."""
@@ -22,48 +20,6 @@ def checked_factors(rate_factors: Any) -> list[float]:
     if not (factors and positive):
         raise refuse("rate_factors", rate_factors, "one or more positive numbers")
     return sorted(set(map(float, factors)))
-
-
-def checked_candidates(candidates: Any, selector: str) -> dict[str, dict[str, Any]]:
-    """For each name, the arguments of `convert`, of which ``selector`` chooses the norms."""
-    if candidates is None:
-        return {f"{DEFAULT_METHOD}-{DEFAULT_GROUP_SIZE}": {}}
-    if isinstance(candidates, str) and candidates == ENDS:
-        return {ENDS: {selector: ENDS}}
-    well_formed = isinstance(candidates, Mapping) and all(
-        isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
-    )
-    if not (well_formed and candidates) or BASELINE in candidates:
-        allowed = "'ends', or a dict from names, other than 'bn', to dicts of `convert`'s arguments"
-        raise refuse("candidates", candidates, allowed)
-    return {name: dict(arguments) for name, arguments in candidates.items()}
-
-
-def as_call(package: str, arguments: Mapping[str, Any], *, recalibrates: bool = False) -> str:
-    """The call of the ``package``'s `convert` with these arguments, after `recalibrate` if asked.
-
-    Data and functions have no short form, so their arguments' names stand for them.
-    """
-
-    def is_plain(value: Any) -> bool:
-        parts = value if isinstance(value, list | tuple) and value else [value]
-        return all(isinstance(part, str | int | float | None) for part in parts)
-
-    shown = {
-        name: repr(x) if is_plain(x) and name != "data" else name for name, x in arguments.items()
-    }
-    given = ", ".join(["model", *(f"{name}={text}" for name, text in shown.items())])
-    return (
-        f"{package}.recalibrate(model, data)\n    " * recalibrates + f"{package}.convert({given})"
-    )
-
-
-def nothing_to_compare(name: str, selector: str) -> ValueError:
-    return ValueError(
-        f"There is nothing to compare: {name!r} would replace none of the model's norms, since "
-        "`convert` leaves alone those that are frozen or come after dropout. Name them in "
-        f"the candidate's `{selector}`."
-    )
 
 
 def search(

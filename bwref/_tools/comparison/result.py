@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bwref._arrays.checks import refuse
+from bwref._naming import published_as
 from bwref._tools import tables
 from bwref._tools.comparison import verdict
 from bwref._tools.comparison.runs import (
@@ -32,6 +33,7 @@ FORMAT_VERSION = 1
 RECALIBRATED = "The scores are with recalibrated statistics: call `recalibrate` after training."
 
 
+@published_as("bwref.comparison")
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` found. It prints as tables, and shows as them in a notebook.
@@ -72,7 +74,8 @@ class Comparison:
         squares. The first is two standard errors of the lead, whatever the metric, found by leaving
         out each of 32 parts of the examples in turn. The second is a one-sided t-test at 95%. With
         one seed it is 3% of the standard deviation of the examples' scores, which is 0.9 points at
-        an accuracy of 90%. So the score's unit does not matter.
+        an accuracy of 90%. So the score's unit does not matter, unless PyTorch's ``evaluate``
+        gives one number, from which these errors can only be guessed.
 
     Example:
         >>> import bwkeras, keras, numpy as np

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bwref._naming import published_as
+
 BASELINE = "bn"
 
 SAMPLE_SIZE = 4096
 """How many training examples the statistics are recalibrated on, before each score."""
 
 
+@published_as("bwref.runs")
 @dataclass(frozen=True)
 class Run:
     """One norm at one rate and seed. `Comparison` defines each field."""
@@ -30,6 +33,7 @@ class Run:
     test_score: float | None
 
 
+@published_as("bwref.runs")
 @dataclass(frozen=True)
 class Best:
     """One norm at its best rate, over the seeds. `Comparison` defines each field."""

@@ -1,12 +1,40 @@
-"""From each norm's best result to what the user should do."""
+"""From each norm's best result, and its sampling error, to what the user should do."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bwref._tools.comparison.runs import BASELINE, Best, Run, Trial, by_factor
+
+PARTS = 32
+"""The validation data is cut into this many parts, to see how much a score depends on each."""
+
+
+def jackknife_of_mean(scores: NDArray[Any]) -> tuple[float, ...]:
+    """The mean of the examples' scores without each part of them in turn."""
+    part = np.arange(len(scores)) % PARTS
+    sums, counts = np.bincount(part, scores), np.bincount(part)
+    return tuple(((sums.sum() - sums) / (len(scores) - counts)).tolist())
+
+
+def guessed_error(score: float, examples: int, *, rises: bool) -> float:
+    """The standard error of a score of which only the number of examples is known.
+
+    A share of the examples, such as an accuracy, has the binomial error, also in percent or per
+    mille. No more has a score that rises towards such a whole. Any other is taken for a mean of
+    values that vary by as much as their own size, as losses do.
+    """
+    deviation = abs(score)
+    for whole in (each for each in (1, 100, 1000) if 0 <= score <= each):
+        binomial, count = math.sqrt(score * (whole - score)), score / whole * examples
+        if math.isclose(count, round(count), rel_tol=1e-6):
+            return binomial / math.sqrt(examples)
+        deviation = min(deviation, binomial) if rises else deviation
+    return deviation / math.sqrt(examples)
+
 
 _STUDENT = {2: 2.92, 3: 2.13}
 """Student's t at 95%, one-sided, by the seeds on each side. With more it is about 2."""

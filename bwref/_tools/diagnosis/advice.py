@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bwref._batch.defaults import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
+from bwref._batch.settings import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
+from bwref._naming import published_as
 from bwref._tools.diagnosis.conditioning import Conditioning
 
 MAX_NOISE = 0.35
@@ -23,6 +24,7 @@ def rule(max_noise: float, max_group_size: int | None) -> str:
     )
 
 
+@published_as("bwref.advice")
 @dataclass(frozen=True)
 class Candidate:
     """The SND of a method and group size, and that over the length of its output."""
@@ -33,6 +35,7 @@ class Candidate:
     relative_snd: float
 
 
+@published_as("bwref.advice")
 @dataclass(frozen=True)
 class Suggestion:
     """Arguments for `BatchWhitening`, and which part of the rule chose them."""

@@ -1,7 +1,8 @@
 """From a layer's activations to what is reported of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +10,13 @@ from numpy.typing import NDArray
 from bwref._analysis.snd import disturbance
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, namespace_of
-from bwref._tools.diagnosis import advice, conditioning, staleness
+from bwref._batch.running import estimated_whitening, state_of
+from bwref._matrices.moments import Moments
+from bwref._naming import published_as
+from bwref._tools.diagnosis import advice, conditioning
 from bwref._tools.diagnosis.advice import Candidate, Suggestion
 from bwref._tools.diagnosis.observer import Observer
+from bwref._tools.views import NormView
 
 SHIFT_LIMIT = 1.2
 """A variance shift beyond this is flagged."""
@@ -21,7 +26,19 @@ _DROPOUT_LIMIT = 1.1
 
 _xp = namespace_of(np.zeros(()))
 
+_STALE_LIMIT = 0.1
+"""A share of the output that is flagged, beyond what the sampling error explains."""
 
+
+class Staleness(NamedTuple):
+    """The root mean square errors that the moving mean and G cause, over that of the output."""
+
+    mean: float
+    matrix: float
+    flagged: bool
+
+
+@published_as("bwref.findings")
 @dataclass(frozen=True)
 class LayerReport:
     """One call of one norm layer. `Report` defines each field."""
@@ -51,7 +68,7 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
     _, mean, (covariance,) = observer.moments
     variance = np.diag(covariance) + settings.epsilon
     whitening, moving_variance = norm.whitening()[: groups.count], norm.variance()
-    right = staleness.right_whitening(norm, groups, observer.moments)
+    right = _right_whitening(norm, groups, observer.moments)
 
     halves = [each.covariance[0] for each in observer.halves.values()]
     before = conditioning.measure(covariance, halves, rounding=observer.rounding, mean=mean)
@@ -67,7 +84,7 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
     dropout_shift = _shift(variance, np.einsum("gii->gi", noisy).ravel() + settings.epsilon)
     feels_dropout = dropout_shift > _DROPOUT_LIMIT
     cause = "dropout" if feels_dropout else "statistics"
-    stale = staleness.measure(observer, groups, (whitening, right), batches)
+    stale = _staleness(observer, groups, (whitening, right), batches)
 
     candidates = tuple(
         _candidate(*key, np.stack(outputs), snd_correction)
@@ -120,3 +137,54 @@ def _candidate(method: str, group_size: int, outputs: NDArray[Any], correction: 
     # Distances from the mean of few batches are short by the usual factor.
     snd = measured.snd * correction * (len(outputs) / (len(outputs) - 1)) ** 0.5
     return Candidate(method, group_size, snd, snd / measured.scale if snd else 0.0)
+
+
+def _right_whitening(norm: NormView, groups: Groups, real: Moments) -> NDArray[Any]:
+    """The G that recalibration would give. ``real`` has the first features, as one group."""
+    xp, samples = namespace_of(real.mean), norm.usual_samples()
+    blocks = groups.from_block_diagonal(xp, real.covariance, groups.whole)
+    settings = norm.training_settings(samples)
+    state = state_of(xp, settings, Moments(np.asarray(samples), real.mean, blocks))
+    return np.asarray(estimated_whitening(xp, settings, state))
+
+
+def _staleness(
+    observer: Observer, groups: Groups, whitenings: Sequence[NDArray[Any]], batches: float
+) -> Staleness:
+    """Compare the moving G with the right one, which are the two ``whitenings``.
+
+    The different examples that the ``observer`` has seen would fill so many ``batches``.
+    """
+    norm, real = observer.norm, observer.moments
+    xp = namespace_of(real.mean)
+    blocks = np.asarray(groups.from_block_diagonal(xp, real.covariance, groups.whole))
+    # In units of the deviations, so that no feature's unit matters.
+    deviations = np.sqrt(np.einsum("gii->gi", blocks) + norm.settings.epsilon + 1e-30)[:, None]
+    correlations = blocks / deviations / deviations.swapaxes(1, 2)
+    moving, right = (_without_rotation(each * deviations) for each in whitenings)
+
+    def total_variance(matrices: NDArray[Any]) -> float:
+        return max(float(np.sum(matrices @ correlations * matrices)), 0.0)
+
+    # The floor keeps the shares finite for an output that does not vary.
+    scale = max(total_variance(right), 1e-3 * groups.features)
+
+    def distance(others: NDArray[Any]) -> float:
+        apart = np.asarray(groups.stack(xp, others - real.mean)) / deviations[:, 0]
+        return float(np.sqrt(np.sum((right @ apart[..., None]) ** 2) / len(others) / scale))
+
+    of_mean = distance(norm.mean()[None, : groups.features])
+    of_matrix = (total_variance(moving - right) / scale) ** 0.5
+    # The real mean's standard error. That of G grows with the group, as √g / 2 times this.
+    sampling_error = distance(np.stack(observer.means)) / batches**0.5
+    flagged = (
+        of_mean > _STALE_LIMIT + 2 * sampling_error
+        or of_matrix > _STALE_LIMIT + max(2, groups.size**0.5) * sampling_error
+    )
+    return Staleness(of_mean, of_matrix, flagged)
+
+
+def _without_rotation(matrices: NDArray[Any]) -> NDArray[Any]:
+    """``√(Gᵀ G)``. PCA's axes turn by chance, which says nothing of the statistics' age."""
+    _, values, rows = np.linalg.svd(np.nan_to_num(matrices))
+    return np.asarray(rows.swapaxes(1, 2) * values[:, None] @ rows)

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import namespace_of
-from bwref._batch.defaults import DEFAULT_METHOD
 from bwref._batch.functions import moments
+from bwref._batch.settings import DEFAULT_METHOD
 from bwref._batch.shrinkage import shrunk
 from bwref._matrices.methods import BUILT_IN, METHODS
 from bwref._matrices.moments import Moments
-from bwref._matrices.solve import solve
+from bwref._matrices.solve import whiten_groups
 from bwref._tools.views import NormView
 
 GROUP_SIZES = (4, 16, 64, 256)
@@ -118,7 +118,7 @@ class Observer:
                 groups = Groups(self.width, size)
                 covariance = groups.from_block_diagonal(xp, widest, Groups(self.width, sizes[-1]))
                 covariance = shrunk(xp, settings.shrinkage, groups, count, covariance)
-                whitening = solve(xp, settings, Moments(count, mean, covariance)).whitening
+                whitening = whiten_groups(xp, settings, Moments(count, mean, covariance)).whitening
                 output = groups.apply(xp, whitening, probes - mean)
                 self.outputs.setdefault((name, size), []).append(xp.to_numpy(output))
 

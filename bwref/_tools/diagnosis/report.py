@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bwref._arrays.checks import refuse
+from bwref._naming import published_as
 from bwref._tools.diagnosis import advice, sections
 from bwref._tools.diagnosis.applying import follow
 from bwref._tools.diagnosis.findings import LayerReport
@@ -29,6 +30,7 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 """
 
 
+@published_as("bwref.report")
 @dataclass(frozen=True, repr=False)
 class Report:
     """What `diagnose` found. It prints as tables, and shows as them in a notebook.
@@ -51,6 +53,7 @@ class Report:
         rank: Of the input's covariance. It cannot exceed the number of samples seen.
         condition_before: The input's condition number, within that rank. The axes are found in
             half of the examples and measured in the other half, so that chance does not inflate it.
+            With few examples for the features, it errs low.
         condition_after: The output's, before scale and shift.
         variance_shift: ``max(real / moving, moving / real)`` of the total variance, with dropout
             off. A layer that averages G is compared by its output's variance.
@@ -59,7 +62,7 @@ class Report:
         mean_shift: How far the moving mean puts the output off, in the output's deviations.
         matrix_shift: The same for the moving variances and correlations.
         shift_cause: None, unless ``variance_shift`` exceeds 1.2, or one of the last two exceeds 0.1
-            by more than the luck of the examples. Then it is ``"dropout"`` if ``dropout_shift``
+            by more than the sampling error. Then it is ``"dropout"`` if ``dropout_shift``
             exceeds 1.1, and otherwise ``"statistics"``.
         candidates: For each ``method`` and each ``group_size`` of 4, 16, 64 and 256, the ``snd``,
             and the ``relative_snd``, which is that over the output's length. ``"itn-cor"`` has

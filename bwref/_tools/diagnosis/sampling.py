@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwref._arrays.checks import check_count
-from bwref._batch.defaults import DEFAULT_GROUP_SIZE
+from bwref._batch.settings import DEFAULT_GROUP_SIZE
 from bwref._tools.adapter import Adapter, advice_on_pixels
 from bwref._tools.checking import rounding
 from bwref._tools.diagnosis import advice, findings

@@ -9,15 +9,14 @@ from typing import Any
 from torch import nn
 
 from bwref._arrays.checks import check_choice, check_count, refuse
-from bwref._tools import comparison
+from bwref._tools import comparison, pooling
 from bwref._tools.adapter import advice_on_pixels
 from bwref._tools.comparison import BASELINE, Comparison, Epoch, Trial
 from bwref.torch._surgery import tree
 from bwref.torch._surgery.adapter import TorchAdapter, left_unchanged, seeded
 from bwref.torch._surgery.convert import convert
-from bwref.torch._surgery.data import first_batches
-from bwref.torch._surgery.scoring import Scorer
-from bwref.torch._surgery.training import Training, recalibratable
+from bwref.torch._surgery.data import batches, first_batches
+from bwref.torch._surgery.training import Scorer, Training, recalibratable
 
 
 def compare(
@@ -47,7 +46,7 @@ def compare(
         evaluate: ``evaluate(copy)`` returns the validation score. It is called in ``eval()`` and
             without gradients. Best is a tensor with a score for each example, whose mean counts,
             since its sampling error can then be measured. For one number that is estimated: as an
-            accuracy's for a share or a percentage of the examples, and otherwise as a loss's.
+            accuracy's for a score that rises towards 1, 100 or 1,000, and otherwise as a loss's.
         data: Training inputs, as for `recalibrate`. Each score is taken with the statistics of the
             first 4,096 examples, so shuffle a ``DataLoader``. Frozen norms keep theirs.
         mode: ``"max"`` if a higher score is better, or ``"min"``.
@@ -63,7 +62,7 @@ def compare(
         verbose: Whether to show progress.
 
     Returns:
-        A `bwkeras.Comparison`, which prints as a table, shows in a notebook, plots and saves.
+        A `bwref.Comparison`, which prints as a table, shows in a notebook, plots and saves.
 
     How it runs:
         - A candidate that replaces trained norms is converted with ``data``, from a recalibrated
@@ -104,12 +103,8 @@ def compare(
 
     with seeded(0):
         sample = first_batches(module, data, comparison.SAMPLE_SIZE)
-        scorer = Scorer(evaluate, sample)
-        trained = {
-            name: {"data": sample, **arguments}
-            for name, arguments in candidates.items()
-            if comparison.replaces_trained_norms(TorchAdapter(module), arguments)
-        }
+        scorer = Scorer(evaluate, sample, rises=rises)
+        trained = _with_data(module, candidates, sample)
         # Every run trains a copy of one of these.
         starts = {BASELINE: tree.rebuilt(module, {}), **_converted(module, candidates | trained)}
     with left_unchanged(module):
@@ -185,6 +180,22 @@ def compare(
         return result
     unseen: dict[str, Any] = {"steps_to_target": None, "seconds_to_target": None}
     return replace(result, best={name: replace(x, **unseen) for name, x in result.best.items()})
+
+
+def _with_data(
+    module: nn.Module, candidates: Mapping[str, Any], sample: Sequence[Any]
+) -> dict[str, Any]:
+    """The arguments for each candidate that must keep a trained module's predictions."""
+    adapter, found = TorchAdapter(module), {}
+    for name, arguments in candidates.items():
+        if norms := comparison.trained_norms(adapter, arguments):
+            found[name] = {"data": sample, **arguments}
+            # A head that runs only in training cannot be matched to data, and keeps its norms.
+            tracking = {path: x for path, x in norms.items() if x.running_mean is not None}
+            reached = pooling.collect(adapter, tracking, batches(module, sample))
+            if unreached := tracking.keys() - reached.keys():
+                found[name]["names"] = [path for path in norms if path not in unreached]
+    return found
 
 
 def _converted(module: nn.Module, candidates: Mapping[str, Any]) -> dict[str, nn.Module]:

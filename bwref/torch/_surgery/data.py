@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from bwref._arrays.checks import check_count
+from bwref._arrays.labels import holds_batches
 from bwref._arrays.torch_private import tree_leaves, tree_map, wrapped
 from bwref.torch._surgery.tree import typical_tensor
 
@@ -65,8 +65,10 @@ def batches(module: nn.Module, data: Any, batch_size: int = 256) -> Iterator[Arg
     """The batches of ``data``, on the module's device. There is at least one."""
     batch_size = check_count("batch_size", batch_size, 1)
     signature = inspect.signature(_unwrapped(module).forward)
-    if isinstance(data, tuple):
-        _warn_if_batches(data, len(_inputs(signature, data).args))
+    is_flat_tuple = isinstance(data, tuple) and all(map(_is_array, data))
+    has_one_input = is_flat_tuple and len(_inputs(signature, data).args) == 1
+    if has_one_input and holds_batches([[part] for part in data]):
+        data = list(data)
     like = typical_tensor(module)
     found = (_inputs(signature, batch).to(like) for batch in _split(data, batch_size))
     if (first := next(found, None)) is None:
@@ -115,16 +117,6 @@ def _unwrapped(module: nn.Module) -> Any:
     if inside is None and passes_all_on and len(children) == 1:
         inside = children[0]
     return module if inside is None else _unwrapped(inside)
-
-
-def _warn_if_batches(data: tuple[Any, ...], taken: int) -> None:
-    kinds = {(x.shape, x.dtype) if _is_array(x) else id(x) for x in data}
-    if len(data) > taken and len(kinds) == 1 and _is_array(data[0]):
-        warnings.warn(
-            "`data` is a tuple of arrays that look alike, and was read as inputs and then labels. "
-            "If they are batches, pass `list(data)`. If not, leave the labels out.",
-            stacklevel=4,
-        )
 
 
 def _is_array(x: Any) -> bool:

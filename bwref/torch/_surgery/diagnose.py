@@ -43,7 +43,7 @@ def diagnose(
         rng: A seed or generator for drawing the batches, as for ``numpy.random.default_rng``.
 
     Returns:
-        A `bwkeras.Report`, which prints as a table, shows in a notebook, plots and saves.
+        A `bwref.Report`, which prints as a table, shows in a notebook, plots and saves.
 
     Example:
         >>> import torch

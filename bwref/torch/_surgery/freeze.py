@@ -53,8 +53,8 @@ def freeze(
         norm does the rest. That is the one that `convert` replaced, with its class and settings, so
         the original class loads the ``state_dict`` strictly and predicts the same. A module that
         was built by hand becomes a stock batch norm with the same arguments. A module that cannot
-        be merged is refused by name, and so is one with tied parameters. A norm that has not
-        trained since `convert` gets all its old numbers back. Another's running variances are
+        be merged is refused by name, and so is one with tied parameters. A float32 norm that
+        has not trained since `convert` gets its old numbers back. Another's running variances are
         estimates, which matters only in further training. `Whitening` and `PatchWhitening` stay as
         they are.
 

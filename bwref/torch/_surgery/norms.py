@@ -62,12 +62,17 @@ class TorchNorm(NormView):
     def __init__(self, norm: Any) -> None:
         kind: Kind
         if is_standard(norm):
-            kind, spread, steering = "standard", norm.running_var, None
+            kind, second_moments, steering = "standard", norm.running_var, None
             self._attributes = Attributes(norm.num_features, norm.eps, method="bn")
         else:
             kind = "whitening" if isinstance(norm, BatchWhitening) else "switchable"
-            (_, spread, steering, _), self._attributes = norm._statistics(), norm._attributes()
-        variables = NormVariables(norm.weight, norm.bias, norm.running_mean, spread, steering)
+            (_, second_moments, steering, _), self._attributes = (
+                norm._statistics(),
+                norm._attributes(),
+            )
+        variables = NormVariables(
+            norm.weight, norm.bias, norm.running_mean, second_moments, steering
+        )
         super().__init__(norm, kind, settings_of(self._attributes), variables)
 
     def to_numpy(self, tensor: Tensor) -> Values:
@@ -78,7 +83,7 @@ class TorchNorm(NormView):
             variable.copy_(torch.tensor(values, device="cpu"))
 
     def on_device(self, values: Values) -> tuple[Namespace, Array]:
-        like = self.variables.spread
+        like = self.variables.second_moments
         tensor = torch.tensor(values, dtype=wide(like.dtype), device=like.device)
         return namespace_of(tensor), tensor
 

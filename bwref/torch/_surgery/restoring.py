@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bwref._tools.affine import gets_weights_back, split_into, weights_of
+from bwref._tools.affine import gets_weights_back, mixing_once_trained, split_into, weights_of
 from bwref.torch._module import BatchWhitening
 from bwref.torch._surgery import norms, stock, tree
 from bwref.torch._surgery.pairing import Pairing
@@ -49,8 +49,11 @@ def changes(
     before, standard = standard, _blank_copy(standard, norm, tree.typical_tensor(source or module))
     view, whitening = norms.TorchNorm(standard), norms.TorchNorm(norm)
     had_weights = _REPLACED in vars(norm) and not getattr(before.running_mean, "is_meta", True)
-    if had_weights and gets_weights_back(view, weights_of(norms.TorchNorm(before)), whitening):
-        mixing, count = None, before.num_batches_tracked
+    is_unchanged = had_weights and gets_weights_back(
+        view, weights_of(norms.TorchNorm(before)), whitening
+    )
+    if is_unchanged:
+        mixing, count = mixing_once_trained(whitening), before.num_batches_tracked
     else:
         mixing, count = split_into(view, whitening), norm.num_batches_tracked
     standard.num_batches_tracked.copy_(count)
@@ -70,6 +73,8 @@ def changes(
             f"That is a {type(source).__name__}, and must be a plain Linear or convolution over "
             "the same axis, with no groups that cut through the whitening's."
         )
+    elif is_unchanged:
+        return {old: standard}
     else:
         merged = stock.merged(source, mixing)
         merged.bias = None if source.bias is None else merged.bias
@@ -93,7 +98,8 @@ def _blank_copy(standard: Any, norm: BatchWhitening, typical: torch.Tensor) -> A
     new, like = copy.deepcopy(standard), typical if norm.weight is None else norm.weight
     for name, old in standard.named_parameters(recurse=False):
         if name in ("weight", "bias"):
-            setattr(new, name, nn.Parameter(like.new_empty(old.shape), old.requires_grad))
+            learns = getattr(getattr(norm, name), "requires_grad", old.requires_grad)
+            setattr(new, name, nn.Parameter(like.new_empty(old.shape), learns))
     new.running_mean, new.running_var = (like.new_empty(norm.num_features) for _ in range(2))
     new.num_batches_tracked = torch.zeros_like(norm.num_batches_tracked)
     if isinstance(new, nn.SyncBatchNorm):

@@ -1,22 +1,112 @@
-"""Running the user's training loop on a copy, while its steps are counted and timed."""
+"""Running the user's ``train`` and ``evaluate`` on a copy, while steps are counted and timed."""
 
 import inspect
 import math
+import numbers
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from bwref._arrays.torch_private import BatchNorm
+from bwref._tools import comparison, pooling
 from bwref._tools.comparison import Epoch, Trial
+from bwref.torch._base import WhiteningModule
 from bwref.torch._surgery import norms, tree
-from bwref.torch._surgery.adapter import seeded
+from bwref.torch._surgery.adapter import TorchAdapter, at_inference, seeded
+from bwref.torch._surgery.data import Arguments
 from bwref.torch._surgery.recalibrate import running_norms
-from bwref.torch._surgery.scoring import Score, Scorer
+
+
+class Score(NamedTuple):
+    """A score, and the fields of `Trial` that tell of its sampling error."""
+
+    value: float
+    jackknife: tuple[float, ...] = ()
+    standard_error: float = 0.0
+    examples: int = 0
+
+
+class Scorer:
+    """``sample`` holds the batches of training inputs to recalibrate on."""
+
+    def __init__(
+        self, evaluate: Callable[[Any], Any], sample: Sequence[Arguments], *, rises: bool
+    ) -> None:
+        self._evaluate, self._sample, self._rises = evaluate, sample, rises
+        self._unreached: set[str] = set()  # as in a head that only training runs
+
+    def check(self, module: nn.Module, recalibrated: Mapping[str, Any]) -> None:
+        """Find before any training what is wrong with the data or with ``evaluate``."""
+        with seeded(0), at_inference(module):
+            self.recalibrate(module, recalibrated)
+            if not math.isfinite(self._score(module).value):
+                raise ValueError(
+                    "`evaluate` gives NaN or infinity before any training. Look for those in the "
+                    "validation data."
+                )
+
+    def score(self, module: nn.Module, recalibrated: Mapping[str, Any]) -> Score:
+        """The score after recalibrating these norms. Afterwards all is as it was."""
+        # With one seed, a loader that shuffles gives every run the examples in the same order.
+        with seeded(0), at_inference(module):
+            try:
+                self.recalibrate(module, recalibrated)
+            except pooling.NotFiniteError:  # It passed `check`, so the weights are to blame.
+                return Score(math.nan)
+            return self._score(module)
+
+    def recalibrate(self, module: nn.Module, chosen: Mapping[str, Any]) -> None:
+        if chosen.keys() <= self._unreached:
+            return
+        adapter, like = TorchAdapter(module), tree.typical_tensor(module)
+        batches = (batch.to(like) for batch in self._sample)
+        reached = pooling.collect(adapter, chosen, batches)
+        self._unreached |= chosen.keys() - reached.keys()
+        for path, pooled in reached.items():
+            pooled.store(adapter.view(chosen[path]))
+
+    def _score(self, module: nn.Module) -> Score:
+        own = {x for x in module.modules() if isinstance(x, BatchNorm | WhiteningModule)}
+        examples: Counter[nn.Module] = Counter()
+
+        def count(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if layer in own and inputs:
+                examples[layer] += len(inputs[0])
+
+        # A global hook, since one on the module would get into whatever `evaluate` saves of it.
+        with register_module_forward_pre_hook(count):
+            scores = _as_array(self._evaluate(module))
+        if not (seen := min(examples.values(), default=0)):
+            raise ValueError("`evaluate` must run the module that it is given, and did not")
+        if not np.isfinite(scores).all():
+            return Score(math.nan)
+        mean = float(scores.mean())
+        if len(scores) > 1:
+            return Score(mean, jackknife=comparison.jackknife_of_mean(scores), examples=len(scores))
+        error = comparison.guessed_error(mean, seen, rises=self._rises)
+        return Score(mean, standard_error=error, examples=seen)
+
+
+def _as_array(result: Any) -> Any:
+    """One score for each example, or a single one for all."""
+    values = norms.to_numpy(result) if torch.is_tensor(result) else result
+    # Not a list or a tuple, which may be several metrics.
+    if not isinstance(values, numbers.Real | np.ndarray) or not np.asarray(values).size:
+        raise TypeError(
+            "`evaluate` must return a number, or a tensor with a score for each example. "
+            f"Received: {result!r:.80}"
+        )
+    values = np.atleast_1d(np.asarray(values, np.float64))
+    return values.reshape(len(values), -1).mean(axis=1)
+
 
 _WRONG_MODULE = (
     "`train` must train the module that it is given, in place, with an optimizer that it makes "
@@ -110,7 +200,10 @@ class Training:
             path: norm
             for path, norm in recalibratable(self._copy).items()
             if path not in before
-            or not torch.equal(norm.running_mean, before[path].running_mean.to(norm.running_mean))
+            or not all(
+                torch.equal(now, then.to(now))
+                for now, then in zip(norm.buffers(), before[path].buffers(), strict=False)
+            )
         }
 
 

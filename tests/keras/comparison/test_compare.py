@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bwkeras
-from bwkeras._comparison import contender, feeds, scoring
+from bwkeras._comparison import contender, feeds
 from tests.keras.surgery.backends import also_on, cases, everywhere
 from tests.support.harness import BACKEND, to_numpy
 from tests.support.oracle import assert_close
@@ -348,7 +348,7 @@ def test_the_scores_without_each_part_of_the_examples(size):
     rows = np.arange(64).reshape(2, 32).T.reshape(-1, 2)
     batches = {1: np.arange(64)[:, None], 8: rows.reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8)}
     batches = [(x[each], y[each]) for each in batches.get(size, [np.arange(64)])]
-    found, examples = scoring.jackknife(model, "rmse", batches, len(batches))
+    found, examples = contender.jackknife(model, "rmse", batches, len(batches))
     assert examples == 64
     assert_close(found, [np.sqrt(np.mean(np.delete(y, part) ** 2)) for part in rows], 1e-5)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bwkeras.layers import BatchWhitening
-from bwref._batch import remembered
+from bwref._batch import running
 from tests.support import oracle
 from tests.support.harness import statistics, to_numpy
 from tests.support.oracle import assert_close
@@ -28,7 +28,7 @@ def network():
 def test_g_is_derived_once(x):
     model = network()
     with mock.patch.object(
-        remembered, "estimated_whitening", wraps=remembered.estimated_whitening
+        running, "estimated_whitening", wraps=running.estimated_whitening
     ) as derive:
         for rows in (40, 3, 1):
             model(x[:rows])

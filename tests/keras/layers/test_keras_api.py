@@ -248,9 +248,9 @@ def whitening_layer(invert):
 @pytest.mark.parametrize(
     ("make", "values", "message"),
     [
-        (lambda e: BatchWhitening(estimate=e), ESTIMATES[::-1], "saved with estimate='whitening'"),
-        (lambda e: BatchWhitening(estimate=e), ESTIMATES, "saved with estimate='covariance'"),
-        (whitening_layer, (True, False), "saved with invert=True"),
+        (lambda e: BatchWhitening(estimate=e), ESTIMATES[::-1], "layer with `estimate='whitening"),
+        (lambda e: BatchWhitening(estimate=e), ESTIMATES, "layer with `estimate='covariance"),
+        (whitening_layer, (True, False), "layer with `invert=True"),
     ],
 )
 def test_weights_that_mean_something_else_are_refused(tmp_path, make, values, message, suffix):

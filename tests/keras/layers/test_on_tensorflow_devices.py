@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bwkeras._backends.tensorflow_namespace import TensorFlowNamespace, _have_tf32
 from bwkeras.layers import BatchWhitening, InstanceWhitening, Whitening
+from bwref._arrays.namespaces.tensorflow import TensorFlowNamespace, _have_tf32
 from tests.keras.surgery.test_export import LITERT, run_litert
 from tests.support import on_tensorflow as native
 from tests.support import oracle

@@ -35,14 +35,38 @@ def case(kind, images):
     return Whitening(axis=(1, 2, 3), shrinkage=0.5), expected
 
 
-@pytest.mark.parametrize("decode", [tf.io.decode_png, tf.io.decode_image])
+@pytest.mark.parametrize("decode_to_adapt", [tf.io.decode_png, tf.io.decode_image])
 @pytest.mark.parametrize("kind", ["patches", "pixels", "whole images"])
-def test_decoded_images_before_and_after_batching(images, kind, decode, caplog, capfd):
+def test_decoded_images_before_and_after_batching(images, kind, decode_to_adapt, caplog, capfd):
     (layer, expected), data = case(kind, images), decoded(images)
-    layer.adapt(decoded(images, decode))
+    layer.adapt(decoded(images, decode_to_adapt))
     for pipeline in (data.map(layer).batch(12), data.batch(12).map(lambda x: layer(x))):
         assert_close(next(iter(pipeline)).numpy(), expected, 1e-5)
     assert "AutoGraph" not in caplog.text + "".join(capfd.readouterr())
+
+
+def test_an_unknown_rank_is_refused_with_the_cure(images):
+    layer, expected = case("pixels", images)
+    layer.adapt(images)
+    with pytest.raises(ValueError, match="`expand_animations=False`"):
+        decoded(images, tf.io.decode_image).map(layer)
+    data = decoded(images, lambda file: tf.io.decode_image(file, expand_animations=False))
+    assert_close(next(iter(data.map(layer))).numpy(), expected[0], 1e-5)
+
+
+def test_one_example_has_its_channels_where_the_batches_had(images):
+    x, layer = np.moveaxis(images[:, :3], 3, 1), Whitening(axis=1)  # as high as it has channels
+    layer.adapt(x)
+    (y,) = tf.data.Dataset.from_tensor_slices(x).map(layer).batch(12)
+    assert_close(np.moveaxis(y, 1, 3), case("pixels", images[:, :3])[1], 1e-5)
+
+
+def test_a_subclass_may_take_more_arguments():
+    class Mine(Whitening):
+        def call(self, inputs, training=False):
+            return super().call(inputs)
+
+    assert Mine()(keras.Input((6,)), training=False).shape == (None, 6)
 
 
 def test_images_of_unlike_sizes_are_adapted_to(images):

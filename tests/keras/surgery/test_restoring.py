@@ -153,3 +153,19 @@ def test_the_work_grows_with_the_number_of_norms_and_no_faster(rng):
 
     calls(1)  # for the imports
     assert calls(50) < 11 * calls(5)
+
+
+def test_what_training_would_make_unfoldable_is_refused_before_it(rng):
+    old = stack((4,), Dense(4, "relu"), BatchNormalization())
+    with pytest.raises(ValueError, match="cannot become a BatchNormalization"):
+        restore(convert(old, data=data_for(old, rng), verbose=False))
+
+
+def test_a_converted_model_loads_without_the_old_norms_own_constraint(rng, tmp_path):
+    def positive(weight):
+        return keras.ops.relu(weight)
+
+    old = stack((4,), Dense(4), BatchNormalization(gamma_constraint=positive))
+    (model := tuned(old, rng)).save(tmp_path / "tuned.keras")
+    assert kinds(keras.saving.load_model(tmp_path / "tuned.keras")) == kinds(model)
+    assert restore(model).layers[1].gamma_constraint is positive

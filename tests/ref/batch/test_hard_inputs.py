@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from sklearn.feature_extraction.image import extract_patches_2d
 
 import bwref
-from bwref.internal import DefaultNamespace
+from bwref.internal import Namespace
 from tests.support import fused, hard_inputs, oracle
 from tests.support.hard_inputs import CHECKS, EPSILON, assert_bounded, randn
 from tests.support.oracle import METHODS, assert_close
@@ -73,8 +73,8 @@ def tf32(monkeypatch, request):
         return ((np.ascontiguousarray(x).view(np.uint32) + half) & 0xFFFFE000).view(np.float32)
 
     monkeypatch.setenv("BWREF_KERNELS", "portable")
-    monkeypatch.setattr(DefaultNamespace, "tf32", True)
-    monkeypatch.setattr(DefaultNamespace, "matmul", lambda _, a, b: cut(a) @ cut(b), raising=False)
+    monkeypatch.setattr(Namespace, "tf32", True)
+    monkeypatch.setattr(Namespace, "matmul", lambda _, a, b: cut(a) @ cut(b), raising=False)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -105,8 +105,8 @@ def test_photo_patches_under_emulated_tf32(tf32, method, side):
 
 @pytest.fixture
 def by_products(monkeypatch):
-    monkeypatch.setattr(DefaultNamespace, "avoids_eigh", lambda self, size: True)
-    monkeypatch.delattr(DefaultNamespace, "eigh")
+    monkeypatch.setattr(Namespace, "avoids_eigh", lambda self, size: True)
+    monkeypatch.delattr(Namespace, "eigh")
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -56,6 +56,8 @@ def test_numpy_differentiates_only_by_a_given_backward(rng, dtype, tolerance):
         (("wrong", lambda xp, c: xp.linalg.inv(c).clip(0)), r"cannot use `\.clip`"),
         (("wrong", lambda xp, c: np.linalg.inv(c)), "cannot use NumPy's functions"),
         (("wrong", lambda xp, c: (c > 0) * c), "cannot use arithmetic on a comparison"),
+        (("wrong", lambda xp, c: c[..., ::-1]), "cannot use a slice with a negative step"),
+        (("wrong", lambda xp, c: np.eye(4) * c), "cannot use a NumPy array"),
         (("wrong", lambda xp, c: c[..., [0, 1, 2, 3]]), "cannot use an array or a list"),
         (("wrong", lambda xp, c: c if xp.max(c) > 0 else -c), "cannot use a condition"),
         (("wrong", lambda xp, c: c / xp.sum(c)), "alone than in a stack"),
@@ -102,6 +104,16 @@ def test_another_threshold_is_another_method(floor, relative):
         bwref.register_method(name, floored(floor))
     with pytest.raises(ValueError, match="gives other matrices"):
         bwref.register_method(name, floored(1e3 * floor))
+
+
+def test_a_method_that_fails_near_singularity_can_be_registered_again(rng):
+    def of_the_inverse(xp, covariance):
+        return xp.matrix_transpose(xp.linalg.cholesky(xp.linalg.inv(covariance)))
+
+    for _ in range(2):
+        bwref.register_method("of-the-inverse", of_the_inverse)
+    y = bwref.whiten(oracle.correlated(rng, (20, 3)), "of-the-inverse", epsilon=0)
+    assert_close(oracle.covariance_of(y), np.eye(3), 1e-9)
 
 
 def test_a_rerun_cell_may_register_the_same_matrices_and_add_a_backward(rng):

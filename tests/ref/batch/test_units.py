@@ -25,8 +25,9 @@ def test_outputs_and_gradients_ignore_the_units(method, rng, features, group_siz
 
 @given(rng=generators, features=st.integers(1, 40))
 def test_instance_whitening_ignores_them_by_default(rng, features):
-    x, units = oracle.correlated(rng, (2, 100, features)), 10 ** rng.uniform(0, 8, features)
-    assert_close(bwref.instance_whiten((x * units).astype("float32")), family.instance(x), 1e-4)
+    x, units = oracle.correlated(rng, (2, 100, features)), 10 ** rng.uniform(2, 10, features)
+    y = bwref.instance_whiten((x * units).astype("float32"))
+    assert_close(y, family.instance(x, epsilon=0), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

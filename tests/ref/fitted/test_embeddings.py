@@ -31,9 +31,18 @@ def test_a_dead_feature_is_named_and_not_amplified(embeddings, method, dtype):
     assert np.abs(transform.apply(rounded) - transform.apply(embeddings)).max() < 0.05
 
 
+def test_a_fifth_of_the_features_may_be_dead(embeddings):
+    embeddings[:, 8:17] *= 1e-7
+    with pytest.warns(UserWarning, match="and 5 more count as constant"):
+        assert bwref.fit_whitening(embeddings).rank == 38
+
+
 def test_a_table_keeps_a_column_in_a_tiny_unit(rng, embeddings):
     unlike_units = embeddings * np.float32(10 ** rng.uniform(0, 3, 48))
-    for table in (unlike_units, embeddings[:, :20]):
+    money_and_a_flag = np.column_stack(
+        [1e6 * rng.normal(size=(600, 40)), rng.integers(2, size=600)]
+    )
+    for table in (unlike_units, embeddings[:, :20], money_and_a_flag):
         y = bwref.fit_whitening(table, "zca-cor").apply(table)
         assert_close(oracle.covariance_of(y), np.eye(table.shape[1]), 1e-4)
 

@@ -115,9 +115,7 @@ def test_use_before_fitting(rng):
 
 def test_a_stream_is_decomposed_once_for_each_use_after_new_samples(rng, monkeypatch):
     calls, eigh = [], np.linalg.eigh
-    monkeypatch.setattr(
-        "bwref.internal.DefaultNamespace.eigh", lambda _, a: calls.append(1) or eigh(a)
-    )
+    monkeypatch.setattr("bwref.internal.Namespace.eigh", lambda _, a: calls.append(1) or eigh(a))
     x, whitener = skewed(rng, 100, 3), Whitener()
     for end in (50, 100):
         for chunk in np.split(x[end - 50 : end], 5):

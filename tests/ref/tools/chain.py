@@ -112,7 +112,7 @@ class Chain:
         finally:
             self._watched = ()
             for norm, (mean, spread) in zip(self.norms.values(), before, strict=True):
-                norm.variables.mean[...], norm.variables.spread[...] = mean, spread
+                norm.variables.mean[...], norm.variables.second_moments[...] = mean, spread
 
     def examples(self, x):
         return len(x)

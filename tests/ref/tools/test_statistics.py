@@ -73,7 +73,7 @@ def test_an_interrupt_while_the_results_are_stored_changes_nothing(x, monkeypatc
 @pytest.fixture
 def old(rng):
     norm = Norm(6, weight=rng.normal(size=6), bias=rng.normal(size=6))
-    norm.variables.mean[:], norm.variables.spread[:] = rng.uniform(0.5, 2, (2, 6))
+    norm.variables.mean[:], norm.variables.second_moments[:] = rng.uniform(0.5, 2, (2, 6))
     return norm
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from bwref.torch import BatchWhitening, InstanceWhitening, SwitchableWhitening, convert
+from tests.ref.torch.hugging_face import from_pretrained
 from tests.support import oracle
 from tests.support.oracle import assert_close
 
@@ -56,24 +57,31 @@ def test_the_default_eps_follows_the_method():
 
 @each_kind
 @pytest.mark.parametrize(
-    ("stored", "own"), [("zca", None), (None, "itn"), ("itn", "zca"), ("itn", "itn-cor")]
+    ("stored", "own"), [("zca", None), (None, "itn"), ("itn", "zca"), ("itn", None)]
 )
 def test_a_state_of_another_method_is_refused(kind, stored, own):
     model = nn.Sequential(kind(6, method=own))
     before = copy.deepcopy(model.state_dict())
-    other = {key: x + 1 for key, x in nn.Sequential(kind(6, method=stored)).state_dict().items()}
-    with pytest.raises(RuntimeError, match=f"0: .*`method='{stored or 'itn-cor'}'`"):
+    other = nn.Sequential(kind(6, method=stored)).state_dict()
+    other = {key: x if "method" in key else x + 1 for key, x in other.items()}
+    with pytest.raises(RuntimeError, match=f"0: .*with `method='{stored or 'itn-cor'}'"):
         model.load_state_dict(other, strict=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @each_kind
-def test_a_default_module_follows_each_state_it_loads(kind, x):
-    module = kind(6)
-    for source in (kind(6, method="itn"), kind(6)):
-        source(x)
-        module.load_state_dict(source.state_dict())
-        assert torch.equal(module.eval()(x), source.eval()(x))
+@pytest.mark.parametrize(("stored", "own"), [(7, 5), (5, 7)])
+def test_a_state_of_other_iterations_is_refused(kind, stored, own, monkeypatch):
+    (source := kind(6)).iterations = stored
+    state = {key: x.bfloat16().float() for key, x in source.state_dict().items()}
+    words = f"Build the layer with `iterations={stored}`"
+    with pytest.raises(RuntimeError, match=words):
+        kind(6, iterations=own).load_state_dict(state, strict=False)
+    with pytest.raises(ValueError, match=words):
+        from_pretrained(kind(6, iterations=own, device="meta"), state, monkeypatch)
+    kind(6, iterations=stored).load_state_dict(state)
+    other = kind(6, method="zca", iterations=stored).state_dict()
+    kind(6, method="zca", iterations=own).load_state_dict(other)  # ZCA takes no steps.
 
 
 @each_kind
@@ -86,18 +94,19 @@ def test_a_part_of_a_state_does_not_change_the_method(kind):
         assert module.method == "itn-cor"
 
 
-def test_parameters_alone_are_taken_for_an_old_state_only_by_default():
-    parameters = dict(InstanceWhitening(6).named_parameters())
-    with pytest.warns(UserWarning, match="build this with `method='itn-cor'`"):
-        InstanceWhitening(6).load_state_dict(parameters)
-    (module := InstanceWhitening(6, method="itn-cor")).load_state_dict(parameters, strict=False)
-    assert module.method == "itn-cor"
+def test_parameters_alone_could_be_an_old_state():
+    module = InstanceWhitening(6)
+    parameters = {key: x + 1 for key, x in module.named_parameters()}
+    with pytest.raises(RuntimeError, match="name no method"):
+        module.load_state_dict(parameters, strict=False)
+    module.load_state_dict(module.state_dict() | parameters)
+    assert module.bias.tolist() == [1] * 6
 
 
 def test_a_module_that_stored_nothing_goes_by_the_metadata():
     module, old = InstanceWhitening(6, affine=False), nn.Module().state_dict()
     with pytest.raises(RuntimeError, match=r"Missing key.*method_itn_cor"):
         module.load_state_dict(dict(old))
-    with pytest.warns(UserWarning, match="names no method"):
+    with pytest.raises(RuntimeError, match="name no method"):
         module.load_state_dict(old)
-    assert module.method == "itn"
+    InstanceWhitening(6, affine=False, method="itn").load_state_dict(old)

@@ -116,7 +116,10 @@ def test_convert_recalibrate_and_freeze(kind, x):
 def test_a_stored_state_dict():
     stored = np.load(DATA / "family/expected.npz")
     model = nn.Sequential(*(build(kind)[0] for kind in MODULES)).eval()
-    with pytest.warns(UserWarning, match="state of 0 names no method"):
-        model.load_state_dict(torch.load(DATA / "family/state.pt"))
+    with pytest.raises(RuntimeError, match="`method='itn'`"):
+        model.load_state_dict(state := torch.load(DATA / "family/state.pt"))
+    for module in model:
+        module.method = "itn"
+    model.load_state_dict(state)
     y = model(torch.tensor(stored["x"]).movedim(-1, 1)).movedim(1, -1)
     assert_close(y.detach(), stored["y"], 1e-4)

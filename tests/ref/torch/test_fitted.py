@@ -137,6 +137,7 @@ SOURCES = {
     "with a gradient": lambda x: x.clone().requires_grad_(),
     "labelled": lambda x: (x, x[:, 0, 0, 0]),
     "batches": lambda x: [x[:1], x[:0], x[1:]],
+    "a tuple of batches": lambda x: x.split(4),
     "loader": lambda x: DataLoader(TensorDataset(x, x[:, 0, 0, 0]), 5),
     "bytes": lambda x: x.to(torch.uint8),
 }
@@ -292,12 +293,14 @@ def test_compiled_code_needs_statistics_too(images, run):
 
 
 @pytest.mark.slow
-def test_statistics_that_were_written_in_place_count_when_compiled(images):
+@pytest.mark.parametrize("exports", [False, True])
+def test_statistics_that_were_written_in_place_count_when_compiled(images, exports):
     module, x = PatchWhitening(3, 2), first(images)
     for own, given in zip(module.buffers(), PatchWhitening(3, 2).adapt(x).buffers(), strict=True):
         own.copy_(given)  # as DistributedDataParallel does
     torch.compiler.reset()  # It remembers the frames that raised in other tests.
-    y = torch.compile(module, backend="aot_eager", fullgraph=True)(x)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    y = (torch.export.export(module, (x,)).module() if exports else compiled)(x)
     assert_close(last(y), reference.whiten_patches(images, images, 2), 1e-5)
 
 
@@ -310,7 +313,6 @@ def test_refused_data_leave_the_module_as_it_was(images):
         (x[:, :, :1], ValueError, "at least 2"),
         (x[:1, :, :2, :2], ValueError, "at least two patches"),
         (iter([]), ValueError, "used up"),
-        (x.split(4), ValueError, r"pass `list\(data\)`"),
         ([{"pixels": x}], TypeError, "a dict of"),
         (TensorDataset(x), TypeError, "DataLoader"),
     ]:

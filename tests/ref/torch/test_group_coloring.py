@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from bwref._batch import plan
+from bwref._batch import step as plan
 from bwref._passes.cpu import library
 from bwref.torch import BatchWhitening
 from tests.ref.torch import test_contract

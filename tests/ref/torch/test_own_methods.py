@@ -61,7 +61,7 @@ def test_a_state_loads_only_with_its_method():
         with pytest.raises(RuntimeError, match="Build the layer with `method='own-cd'`"):
             BatchWhitening(4, method=other).load_state_dict(state)
     state["method_long_lost"] = state.pop("method_own_cd")
-    with pytest.raises(RuntimeError, match="'long-lost', which is not registered"):
+    with pytest.raises(RuntimeError, match=r"long-lost'`, after calling `bwref\.register_method`"):
         BatchWhitening(4).load_state_dict(state)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bwref
-from bwref._batch import plan
+from bwref._batch import step as plan
 from bwref._passes.cpu import library
 from bwref.torch import BatchWhitening, InstanceWhitening, SwitchableWhitening
 from tests.support import oracle

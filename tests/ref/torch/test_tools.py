@@ -142,7 +142,7 @@ def test_hugging_face_initializes_only_what_is_missing(
 ):
     state = kind(6, **arguments).state_dict()
     if not lacks_the_layer:
-        state = {key: x + 2 for key, x in state.items()}
+        state = {key: x if "method" in key else x + 2 for key, x in state.items()}
     module = kind(6, device="meta", **arguments)
     from_pretrained(module, {} if lacks_the_layer else state, monkeypatch)
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)

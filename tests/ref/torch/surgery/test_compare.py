@@ -314,7 +314,7 @@ def test_a_call_that_only_checks_the_shapes_is_no_training():
 
 
 @pytest.mark.parametrize("each_example", [False, True])
-@pytest.mark.parametrize("unit", [1, 100])
+@pytest.mark.parametrize("unit", [1, 100, 1000])
 def test_the_verdict_is_the_same_for_a_share_and_a_percentage(unit, each_example):
     def evaluate(copy):
         copy(X.repeat(40, 1)[:10_000])
@@ -327,3 +327,28 @@ def test_the_verdict_is_the_same_for_a_share_and_a_percentage(unit, each_example
 def test_a_loop_that_trains_a_module_of_its_own_is_refused():
     with pytest.raises(ValueError, match="must train the module that it is given"):
         compare(train=lambda copy, factor: descend(network(), factor))
+
+
+def test_a_clear_lead_in_a_score_that_counts_no_examples():
+    def area_under_a_curve(copy):
+        copy(X.repeat(40, 1))
+        return 0.985317 if isinstance(copy[0], BatchWhitening) else 0.960231
+
+    assert compare(evaluate=area_under_a_curve, mode="max").winner == "zca"
+
+
+def test_a_trained_head_that_only_training_runs_and_data_of_the_candidates_own():
+    class WithAuxiliaryHead(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.extra = (
+                nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)) for _ in "ab"
+            )
+
+        def forward(self, x):
+            return self.main(x) + (0.1 * self.extra(x) if self.training else 0)
+
+    list(descend(model := WithAuxiliaryHead(), 1))
+    own = {"data": iter(X.split(100)), "names": ["main.0"]}
+    result = compare(model, candidates={"default": {}, "own": own})
+    assert [run.diverged for run in result.runs] == [False] * 3

@@ -70,8 +70,10 @@ def test_a_failed_recalibration_changes_nothing(x):
 
 
 def test_a_tuple_of_batches_is_not_taken_for_labels_in_silence(x):
-    with pytest.warns(UserWarning, match=r"pass `list\(data\)`"):
-        recalibrate(BatchWhitening(3), x.split(20))
+    with pytest.warns(UserWarning, match="or the batches as a list"):
+        recalibrate(BatchWhitening(3), x.chunk(2))
+    recalibrate(module := BatchWhitening(3), x.split(7))
+    assert_close(module.running_mean, x.mean((0, 2, 3)), 1e-5)
 
 
 def test_two_inputs_a_wrapper_and_a_sparse_buffer(x):

@@ -211,3 +211,9 @@ def test_a_fine_tuned_resnet_is_served_without_this_package(x, tmp_path):
     command = [sys.executable, "-c", SERVE, tmp_path]
     subprocess.run(command, check=True, cwd=Path(resnet.__file__).parent)
     assert_close(torch.load(tmp_path / "logits.pt"), model(images)["logits"].detach(), 1e-4)
+
+
+def test_what_training_would_make_unfoldable_is_refused_before_it(x):
+    old = trained(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.BatchNorm2d(4)), x)
+    with pytest.raises(ValueError, match="cannot become a batch norm"):
+        restore(convert(old, data=x), data=x)

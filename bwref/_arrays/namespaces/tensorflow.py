@@ -1,4 +1,4 @@
-"""bwref's `Namespace` for TensorFlow, whose tensors array-api-compat does not accept."""
+"""The namespace for TensorFlow's tensors, which array-api-compat does not accept."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,36 +6,64 @@ from functools import cache, partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+import ml_dtypes
 import tensorflow as tf
 
-from bwkeras._backends import tensorflow_private as private
-from bwref.internal import DefaultNamespace, is_tiny, product_by_sum
+from bwref._arrays import tensorflow_private as private
+from bwref._arrays.namespaces.base import (
+    Namespace,
+    Recorder,
+    has_tf32,
+    is_tiny,
+    product_by_sum,
+)
+from bwref._arrays.nests import flatten
 
-Array = Any  # TensorFlow has no types.
+Array = Any  # In here an array is the framework's own, with whatever else that offers.
 
-# bwref's `Standard`, and what its `DefaultNamespace` and registered methods build on.
+_KINDS = {"bool": "is_bool", "integral": "is_integer", "real floating": "is_floating"}
+
+
+def _isdtype(dtype: Any, kinds: str | tuple[str, ...]) -> bool:
+    return any(getattr(dtype, _KINDS[x]) for x in ([kinds] if isinstance(kinds, str) else kinds))
+
+
+def _var(x: Array, correction: int) -> Array:
+    count = tf.size(x, tf.int64)
+    return tf.math.reduce_variance(x) * tf.cast(count / (count - correction), x.dtype)
+
+
+# As much of the array API as this library uses.
 _STANDARD = SimpleNamespace(
     abs=tf.abs,
     all=tf.reduce_all,
+    any=tf.reduce_any,
+    argsort=tf.argsort,
     astype=tf.cast,
     broadcast_to=tf.broadcast_to,
-    concat=tf.concat,
+    concat=partial(tf.concat, axis=0),
     exp=tf.exp,
-    finfo=lambda dtype: np.finfo(dtype.as_numpy_dtype),
+    finfo=lambda dtype: ml_dtypes.finfo(dtype.as_numpy_dtype),
     float32=tf.float32,
+    isdtype=_isdtype,
     isfinite=tf.math.is_finite,
     linalg=SimpleNamespace(
         cholesky=tf.linalg.cholesky,
         diagonal=tf.linalg.diag_part,
         eigh=tf.linalg.eigh,
+        eigvalsh=lambda x: tf.linalg.eigh(x)[0],  # TensorFlow's own has no gradient.
         inv=tf.linalg.inv,
+        qr=tf.linalg.qr,
+        svdvals=partial(tf.linalg.svd, compute_uv=False),
+        vector_norm=tf.norm,
     ),
     log=tf.math.log,
     matmul=tf.matmul,
     matrix_transpose=tf.linalg.matrix_transpose,
     max=tf.reduce_max,
+    mean=tf.reduce_mean,
     min=tf.reduce_min,
+    nonzero=lambda x: tf.unstack(tf.where(x), axis=1),
     permute_dims=tf.transpose,
     sqrt=tf.sqrt,
     stack=tf.stack,
@@ -43,11 +71,13 @@ _STANDARD = SimpleNamespace(
     take=tf.gather,
     tril=lambda x: tf.linalg.band_part(x, -1, 0),
     unstack=tf.unstack,
+    var=_var,
     where=tf.where,
+    zeros_like=tf.zeros_like,
 )
 
 
-class TensorFlowNamespace(DefaultNamespace):
+class TensorFlowNamespace(Namespace):
     half_types = (tf.float16, tf.bfloat16)
     differentiates = True
 
@@ -64,6 +94,7 @@ class TensorFlowNamespace(DefaultNamespace):
         on_tpu = isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy)
         on_tpu = on_tpu or bool(tf.config.get_visible_devices("TPU"))
         self.accelerated = (self._on_gpu or on_tpu) and not exact
+        self.has_slow_eigh = self.engine == "xla" or (self._on_gpu and self.accelerated)
         self._uses_xla_dot = self.engine == "xla" and self.custom_gradients
         # A TPU multiplies float32 in bfloat16 unless a product asks for more.
         self._rounds_to_bfloat16 = reduced and on_tpu
@@ -71,6 +102,11 @@ class TensorFlowNamespace(DefaultNamespace):
     def without_tf32(self) -> "TensorFlowNamespace":
         # TensorFlow cannot choose per product, so this suits a graph that will run elsewhere.
         return TensorFlowNamespace(exact=True)
+
+    def recorded_by(self, arrays: Any) -> Recorder:
+        if not tf.executing_eagerly():
+            return "tracer"
+        return "autograd" if private.is_on_a_tape(flatten(arrays)[0]) else "nothing"
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         if x.shape.is_fully_defined():
@@ -90,13 +126,25 @@ class TensorFlowNamespace(DefaultNamespace):
         # tf.cast would round a Python float through float32.
         return tf.cast(value, like.dtype) if tf.is_tensor(value) else tf.constant(value, like.dtype)
 
-    def adopt(self, x: Any) -> tuple[Array, Any]:
-        """A user's tensor in at least float32, and the dtype that results are returned in."""
-        x = tf.convert_to_tensor(x)
-        if x.dtype.is_complex or x.dtype == tf.string:
-            raise ValueError(f"The input must hold real numbers. Received: dtype={x.dtype.name}")
-        dtype = x.dtype if x.dtype.is_floating else tf.float32
-        return tf.cast(x, dtype if dtype == tf.float64 else tf.float32), dtype
+    def default_float(self) -> Any:
+        return tf.float32
+
+    def warn_when_few(self, x: Array, axis: int, most: int, message: str) -> None:
+        if private.in_xla() or private.is_saving():
+            return
+        entries = tf.size(x, tf.int64)  # The host knows this without asking the device.
+
+        def warn() -> Any:
+            return tf.cond(
+                (entries > 0) & (entries <= most * x.shape[axis]),
+                lambda: tf.raw_ops.Print(input=0, data=[], message=message, first_n=1),
+                lambda: tf.constant(0),
+            )
+
+        # A condition that a GPU computed would make the host wait for it.
+        with tf.device("CPU:0"):
+            # XLA has no operation that prints, and may be given this very graph later.
+            private.outside_xla(warn, lambda: tf.constant(0))
 
     def indices(self, values: Any) -> Array:
         return tf.cast(values, tf.int32)
@@ -130,7 +178,7 @@ class TensorFlowNamespace(DefaultNamespace):
     def is_plain(self, x: Array) -> bool:
         return bool(tf.executing_eagerly()) and not private.may_be_recording()
 
-    def recognizer(self, x: Array) -> Callable[[Array], bool]:
+    def equality_test(self, x: Array) -> Callable[[Array], bool]:
         # A variable that shares its memory with a tensor takes new memory when it is written.
         return lambda other: other.dtype == x.dtype and bool(tf.reduce_all(tf.equal(other, x)))
 
@@ -182,10 +230,6 @@ class TensorFlowNamespace(DefaultNamespace):
 
     def for_multi_dot(self, matrices: Array) -> Array:
         return matrices if self._uses_xla_dot else super().for_multi_dot(matrices)
-
-    def avoids_eigh(self, size: int) -> bool:
-        # XLA has only a loop of Jacobi rotations. Without it, a GPU waits after each matrix.
-        return (self.engine == "xla" or (self._on_gpu and self.accelerated)) and size <= 256
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
         if not (tf.inside_function() and private.in_xla()):
@@ -246,10 +290,9 @@ class TensorFlowNamespace(DefaultNamespace):
 
 @cache
 def _have_tf32() -> bool:
-    """All but NVIDIA's GPUs before Ampere, whose versions are below 8, are taken to have it."""
     details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    versions = [each.get("compute_capability", (8, 0)) for each in details]
-    return max(versions, default=(8, 0)) >= (8, 0)
+    versions = [each.get("compute_capability") for each in details]
+    return not versions or any(map(has_tf32, versions))
 
 
 def _xla_dot(a: Array, b: Array) -> Array:

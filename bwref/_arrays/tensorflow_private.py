@@ -1,6 +1,6 @@
 """Every use of TensorFlow's private API. A release that renames something is mended here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -44,6 +44,10 @@ def xla_dot(a: Any, b: Any) -> Any:
 def may_be_recording() -> bool:
     """Whether a gradient tape may be recording."""
     return bool(record.could_possibly_record())
+
+
+def is_on_a_tape(tensors: Sequence[Any]) -> bool:
+    return bool(record.should_record_backprop(tensors))
 
 
 def is_saving() -> bool:
