@@ -8,7 +8,7 @@ from PIL import Image
 
 from bwkeras._experiments.recipes import scales, trained
 from bwkeras._experiments.recipes.base import Claim, Json
-from bwkeras._experiments.training.runs.adversarial import SAMPLES
+from bwkeras._experiments.training.runs import SAMPLES
 
 _METHODS = ("CD", "ZCA-g", "ItN")
 # FID and Inception Score on CIFAR-10.
