@@ -171,13 +171,3 @@ def final_table(numbers: Json) -> Table:
         [label, *(shown(values(numbers, label, f)) for f in fields)] for label in numbers["runs"]
     ]
     return [["norm", "training error, %", "test accuracy, %"], *rows]
-
-
-def score_table(numbers: Json, papers: dict[str, tuple[float, float]]) -> Table:
-    rows = [["generator", "FID", "Inception Score", "the paper's two on CIFAR-10"]]
-    for label in numbers["runs"]:
-        ours = (shown(values(numbers, label, field)) for field in ("fid", "inception_score"))
-        rows.append(
-            [label, *ours, "{:.2f}, {:.2f}".format(*papers[label]) if label in papers else ""]
-        )
-    return rows if papers else [row[:-1] for row in rows]
