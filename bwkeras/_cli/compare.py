@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._cli import output, saved_model
+from bwkeras._cli import saved_model
 from bwkeras._cli.parser import UsageError
 from bwkeras._comparison.compare import compare
 from bwkeras._experiments import datasets, example, files
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         for candidate in settings["candidates"].values():
             candidate["layers"] = layers
     name = arguments.model.stem if arguments.model else "example"
-    folder = output.folder(arguments, f"{name}-comparison")
+    folder = arguments.out or files.unused_folder(f"{name}-comparison")
     files.prepare(folder, _FILES, overwrite=arguments.overwrite)
     if not arguments.model:
         print(example.DESCRIPTION, flush=True)
@@ -53,8 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(str(error)) from error
     print(f"\n{result}", flush=True)
     for name in _FILES:
-        with files.replacing(folder / name) as path:
-            result.save(path)
+        files.write(folder / name, result.save)
     print(f"\nThe numbers and the curves are in {folder}")
     if result.interrupted:
         raise KeyboardInterrupt

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._cli import output, saved_model
+from bwkeras._cli import saved_model
 from bwkeras._diagnosis import diagnose
 from bwkeras._experiments import datasets, files
 from bwkeras._experiments.errors import UserError
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Print the report, and save it in each of its forms."""
     model = saved_model.load(arguments.model, "diagnose")
     x = saved_model.fit_to(model, _load_inputs(arguments), "diagnose")
-    folder = output.folder(arguments, f"{arguments.model.stem}-diagnosis")
+    folder = arguments.out or files.unused_folder(f"{arguments.model.stem}-diagnosis")
     files.prepare(folder, _FILES, overwrite=arguments.overwrite)
     try:
         report = diagnose(model, x, batch_size=arguments.batch_size, rng=arguments.seed)
@@ -27,8 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(str(error)) from error
     print(report, flush=True)
     for name in _FILES:
-        with files.replacing(folder / name) as path:
-            report.save(path)
+        files.write(folder / name, report.save)
     print(f"\nThe report is in {folder}")
 
 

@@ -5,7 +5,6 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from bwkeras._cli import output
 from bwkeras._experiments import files
 from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.files import versions
@@ -30,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
             for key, value in settings.get(name, {}).items():
                 print(f"  {key}={json.dumps(value, separators=(',', ':'))}")
         return
-    folder = output.folder(arguments, names[0] if len(names) == 1 else "reproduced")
+    folder = arguments.out or files.unused_folder(names[0] if len(names) == 1 else "reproduced")
     # An interrupted command can be given again: what it had finished comes out the same.
     new = [name for name in names if not _is_result_of(folder / f"{name}.json", settings[name])]
     file_names = [f"{name}.{suffix}" for name in new for suffix in ("json", "png")]
@@ -90,5 +89,4 @@ def _reproduce(name: str, settings: Json, folder: Path) -> None:
         "numbers": numbers,
     }
     files.write_json(folder / f"{name}.json", document)
-    with files.replacing(folder / f"{name}.png") as path:
-        recipe.draw(numbers).savefig(path)
+    files.write(folder / f"{name}.png", recipe.draw(numbers).savefig)

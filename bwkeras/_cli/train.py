@@ -4,7 +4,6 @@ import argparse
 import textwrap
 from pathlib import Path
 
-from bwkeras._cli import output
 from bwkeras._cli.results import TrainingResults, model_file
 from bwkeras._experiments import datasets, files
 from bwkeras._experiments.catalog import DEFAULT_NORMS, WIDTHS
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     epochs = arguments.epochs or sgd.default_epochs(len(data.train) // batch_size)
     rate = arguments.learning_rate or rate
     settings = sgd.Regimen(epochs, batch_size, rate, arguments.seed, momentum)
-    folder = output.folder(arguments, data.name)
+    folder = arguments.out or files.unused_folder(data.name)
     file_names = [_RESULTS, _CURVES, *map(model_file, norms)]
     files.prepare(folder, file_names, overwrite=arguments.overwrite)
 
@@ -92,12 +91,10 @@ def _train_and_save(norm: NormSpec, results: TrainingResults, folder: Path) -> N
     width = max(len(other.name) for other in results.norms)
     history = sgd.train(model, feed, settings, label=norm.name.rjust(width))
     if history.diverged_in_epoch is None:
-        with files.replacing(folder / model_file(norm)) as path:
-            model.save(path)
+        files.write(folder / model_file(norm), model.save)
     else:
         # Under --overwrite, an earlier run's model would pass for this one's.
         (folder / model_file(norm)).unlink(missing_ok=True)
     results.histories[norm] = history
     files.write_json(folder / _RESULTS, results.document())
-    with files.replacing(folder / _CURVES) as path:
-        results.figure().savefig(path)
+    files.write(folder / _CURVES, results.figure().savefig)

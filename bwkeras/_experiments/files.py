@@ -3,8 +3,7 @@
 import json
 import platform
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,15 @@ def versions() -> dict[str, str]:
     }
 
 
+def unused_folder(name: str) -> Path:
+    """The first of `runs/NAME`, `runs/NAME-2`, ... that does not exist."""
+    folder, number = Path("runs", name), 1
+    while folder.exists():
+        number += 1
+        folder = Path("runs", f"{name}-{number}")
+    return folder
+
+
 def prepare(folder: Path, file_names: Iterable[str], *, overwrite: bool) -> None:
     """Create `folder`, and check that the files can be written without losing earlier ones."""
     try:
@@ -43,17 +51,16 @@ def prepare(folder: Path, file_names: Iterable[str], *, overwrite: bool) -> None
             raise UserError(f"{path} exists: choose another --out, or pass --overwrite")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which atomically becomes `path` if the block succeeds."""
+def write(path: Path, save: Callable[[Path], object]) -> None:
+    """Have `save` write to a draft, which atomically becomes `path` if `save` succeeds."""
     try:
         with internal.replacing(path) as draft:
-            yield draft
+            save(draft)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def write_json(path: Path, document: Any) -> None:
     """Write strict JSON, atomically."""
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    text = json.dumps(document, indent=2, allow_nan=False) + "\n"
+    write(path, lambda draft: draft.write_text(text, encoding="utf-8"))

@@ -142,11 +142,13 @@ def _resume(model: keras.Model, backups: Path) -> History:
 
 
 def _back_up(model: keras.Model, history: History, backups: Path) -> None:
-    # The two files appear together, in a new folder, so a kill cannot leave them out of step.
-    earlier = list(backups.glob("epoch-*"))
-    with files.replacing(backups / f"epoch-{len(history.epochs):06}") as draft:
+    def save(draft: Path) -> None:
         draft.mkdir()
         model.save_weights(draft / _WEIGHTS)
         files.write_json(draft / _HISTORY, vars(history))
+
+    earlier = list(backups.glob("epoch-*"))
+    # The two files appear together, in a new folder, so a kill cannot leave them out of step.
+    files.write(backups / f"epoch-{len(history.epochs):06}", save)
     for folder in earlier:
         shutil.rmtree(folder)

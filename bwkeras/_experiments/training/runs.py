@@ -79,11 +79,6 @@ class Workspace:
             raise UserError(f"{path} is damaged ({error}): delete it to train again") from error
 
 
-def save_model(model: keras.Model, folder: Path) -> None:
-    with files.replacing(folder / MODEL) as path:
-        model.save(path)
-
-
 def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
     """Train by those of `settings` that are fields of `Network` and `sgd.Regimen`."""
     network, regimen = (
@@ -106,7 +101,7 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
             history = sgd.train(model, feed, sgd.Regimen(**regimen), label, folder / BACKUPS)
         if history.diverged_in_epoch:
             return vars(history)
-        save_model(estimates.copy_weights(model, build()), folder)
+        files.write(folder / MODEL, estimates.copy_weights(model, build()).save)
         return vars(history) | ({"diversity": _diversity(model)} if diversity else {})
 
     others = {name: settings[name] for name in ("norm", "image_size", "policy")}
@@ -156,9 +151,12 @@ def _fit_gan(workspace: Workspace, settings: Json, label: str, folder: Path) -> 
     except fitting.Diverged:
         return {**vars(history), "diverged_in_epoch": epochs}
     grid = gan.sample_grid(min(feed.num_classes, 10) if gan.conditional else 10, 10)
-    with files.replacing(folder / SAMPLES) as path:
-        Image.fromarray(grid if grid.shape[-1] == 3 else grid[..., 0]).save(path)
-    save_model(estimates.copy_weights(gan.generator, _generator(feed, settings)), folder)
+    files.write(
+        folder / SAMPLES, Image.fromarray(grid if grid.shape[-1] == 3 else grid[..., 0]).save
+    )
+    files.write(
+        folder / MODEL, estimates.copy_weights(gan.generator, _generator(feed, settings)).save
+    )
     return {**vars(history), **result}
 
 
@@ -253,7 +251,7 @@ def _feature_classifier(workspace: Workspace, settings: Json) -> keras.Model:
         logits = parts.logits(128, feed.num_classes)(features)
         model = keras.Model(inputs, logits)
         history = sgd.train(model, feed, regimen, "feature classifier", folder / BACKUPS)
-        save_model(keras.Model(scaled, [features, layers.Softmax()(logits)]), folder)
+        files.write(folder / MODEL, keras.Model(scaled, [features, layers.Softmax()(logits)]).save)
         return vars(history)
 
     result = workspace.result("features", {**vars(regimen), "shape": feed.shape}, train)
