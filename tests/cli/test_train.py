@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from bwkeras._cli.main import main
-from bwkeras._cli.results import TrainingResults
+from bwkeras._cli.train import TrainingResults
 from bwkeras._experiments.training import sgd
 from bwkeras._experiments.training.norms import NormSpec
 from tests.support.harness import BACKEND
