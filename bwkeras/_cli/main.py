@@ -53,8 +53,8 @@ def _load(command: str) -> ModuleType:
         if package is None:
             raise
         raise UserError(
-            f"{package} is missing: install batch-whitening with its 'experiments' extra, "
-            f"or run: pip install {' '.join(_OPTIONAL_PACKAGES.values())}"
+            f"{package} is missing: in a clone of batch-whitening, "
+            'run `pip install ".[experiments]"`'
         ) from error
 
 
@@ -62,7 +62,7 @@ def _load(command: str) -> ModuleType:
 def _without_notices() -> Iterator[None]:
     """Keep TensorFlow's start-up notices from burying the command's own messages."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    # Its libraries write some as they load, before they have read that level.
+    # TensorFlow's libraries write some notices as they load, before they read the variable.
     original = os.dup(2)
     try:
         with Path(os.devnull).open("w") as nowhere:

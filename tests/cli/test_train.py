@@ -267,7 +267,7 @@ def test_a_missing_package_is_named(module, package, capsys, monkeypatch):
     assert main(["train"]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert f"{package} is missing" in line
-    assert "pip install" in line
+    assert 'pip install ".[experiments]"' in line
 
 
 def run_module(flags, backend):
