@@ -12,8 +12,7 @@ from sklearn.feature_extraction.image import extract_patches_2d
 from bwkeras._cli import saved_model
 from bwkeras._cli.parser import UsageError
 from bwkeras._comparison.compare import compare
-from bwkeras._experiments import datasets, files
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError, datasets, files
 from bwref.internal import comparison
 
 _FILES = ("comparison.json", "comparison.png")

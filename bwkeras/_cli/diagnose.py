@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from bwkeras._cli import saved_model
 from bwkeras._diagnosis import diagnose
-from bwkeras._experiments import datasets, files
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError, datasets, files
 
 _FILES = ("diagnosis.json", "diagnosis.html", "diagnosis.png")
 

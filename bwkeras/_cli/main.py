@@ -11,7 +11,7 @@ from types import ModuleType
 
 from bwkeras import _startup
 from bwkeras._cli import parser
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
 
 # The `experiments` extra, by import name.
 _OPTIONAL_PACKAGES = {

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from bwkeras._experiments import catalog
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError, catalog
 from bwkeras._experiments.training.norms import NormSpec
 
 _COMMANDS = {

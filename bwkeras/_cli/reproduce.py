@@ -8,9 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bwkeras._experiments import files
+from bwkeras._experiments import UserError, files
 from bwkeras._experiments.catalog import FEATURE_NOTES
-from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.files import Json, versions
 from bwkeras._experiments.recipes import RECIPES
 from bwkeras._experiments.training.devices import POLICIES

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from numpy.typing import NDArray
 
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
 
 
 def load(path: Path, command: str, *, compiled: bool = False) -> keras.Model:

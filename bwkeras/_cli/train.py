@@ -8,20 +8,18 @@ from pathlib import Path
 import keras
 from matplotlib.figure import Figure
 
-from bwkeras._experiments import datasets, files
+from bwkeras._experiments import UserError, datasets, files
 from bwkeras._experiments.catalog import DEFAULT_NORMS, WIDTHS
 from bwkeras._experiments.datasets import feeds
-from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.recipes.style import training_curves
 from bwkeras._experiments.training import sgd
 from bwkeras._experiments.training.fitting import History
-from bwkeras._experiments.training.networks import Network
 from bwkeras._experiments.training.norms import MOMENTUM, NormSpec, title
 from bwref.internal import tables
 
 FORMAT_VERSION = 1
 # The paper's batch size, learning rate and momentum.
-_MLP_SGD, _CONVOLUTIONAL_SGD = (sgd.PAPER_BATCH_SIZE, 1.0, 0.0), (256, 0.1, 0.9)
+_MLP_SGD, _CONVOLUTIONAL_SGD = (1024, 1.0, 0.0), (256, 0.1, 0.9)
 _RESULTS = "results.json"
 _CURVES = "curves.png"
 _SETTINGS = ("epochs", "batch_size", "learning_rate", "sgd_momentum", "seed")
@@ -34,7 +32,7 @@ class TrainingResults:
     data: datasets.Dataset
     settings: sgd.Regimen
     norms: list[NormSpec]
-    network: Network
+    network: sgd.Network
     histories: dict[NormSpec, History] = field(default_factory=dict)
 
     def document(self) -> files.Json:
@@ -91,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     name = arguments.model
     if arguments.placement and not name.startswith("resnet"):
         raise UserError("--placement applies only to --model resnet18 and resnet50")
-    network = Network(name, arguments.width or WIDTHS[name], arguments.placement or "A")
+    network = sgd.Network(name, arguments.width or WIDTHS[name], arguments.placement or "A")
     data = datasets.load(arguments.data, seed=arguments.seed, image_size=arguments.image_size)
     data = datasets.centered(data)
     if name != "mlp":

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 import bwref
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
 from bwref import internal
 
 Json = dict[str, Any]

@@ -9,7 +9,6 @@ from keras import ops
 from numpy.typing import NDArray
 
 from bwkeras._backends import backend
-from bwkeras.models._optimizers import Optimizers
 from bwkeras.models._parts import Tensor
 from bwref.internal import check_choice, check_count
 
@@ -238,6 +237,32 @@ class GAN(keras.Model):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         first, second = config["optimizers"]
         self.compile(first, second, config["loss"])
+
+
+class Optimizers(keras.optimizers.Optimizer):
+    """Built optimizers as the one that Keras saves, restores and carries through a JAX step."""
+
+    def __init__(self, *members: Any) -> None:
+        super().__init__(learning_rate=0.0)
+        self.members = members
+        self.built = True
+
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for member in self.members for variable in member.variables]
+
+    @property
+    def iterations(self) -> Any:
+        return self.members[0].iterations
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.members[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        for member in self.members:
+            member.learning_rate = value
 
 
 def _run(network: keras.Model, inputs: list[Tensor]) -> Tensor:

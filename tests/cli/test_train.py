@@ -24,7 +24,7 @@ LABELS = np.array(["ant", "bee", "cow"])[np.arange(260) % 3]
 FEATURES = np.random.default_rng(0).normal(size=(260, 3)) + 5 * np.eye(3)[np.arange(260) % 3]
 FEATURES = FEATURES * [1e-3, 1, 1e3] + [0, 50, -2e4]
 
-LOADED_FIRST = ("bwkeras._cli.main", "bwkeras._cli.parser", "bwkeras._experiments.errors")
+LOADED_FIRST = ("bwkeras._cli.main", "bwkeras._cli.parser")
 
 # A Python warning would land in the user's terminal.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -6,10 +6,10 @@ from pathlib import Path
 import keras
 from sklearn.datasets import load_digits
 
+from bwkeras._experiments import UserError
 from bwkeras._experiments.catalog import DATA_SETS
 from bwkeras._experiments.datasets import folders, idx, images, npz
 from bwkeras._experiments.datasets.dataset import Dataset, Examples, RawData, assemble, centered
-from bwkeras._experiments.errors import UserError
 
 __all__ = ["Dataset", "Examples", "centered", "load", "path_of"]
 

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import limits
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+
+# Readers check sizes from a file's header, before they read its values.
+MAX_BYTES = 4 * 2**30
+MAX_SAMPLE_VALUES = 2**18  # The MLP's first kernel is then 256 MiB.
+MAX_CLASSES = 10_000
 
 _TEST_FRACTION = 0.2
 
@@ -62,16 +66,29 @@ class Dataset:
             print(f"Note: {note}.", flush=True)
 
 
+def check_bytes(size: int, what: str) -> None:
+    """Refuse data that would take more than `MAX_BYTES` in memory."""
+    if size > MAX_BYTES:
+        raise UserError(
+            f"{what} would take {size / 2**30:,.1f} GiB in memory, "
+            f"and the limit is {MAX_BYTES / 2**30:g} GiB"
+        )
+
+
+def check_sample_values(count: int) -> None:
+    """Refuse samples of more than `MAX_SAMPLE_VALUES` values."""
+    if count > MAX_SAMPLE_VALUES:
+        raise UserError(f"a sample has {count:,} values, and the limit is {MAX_SAMPLE_VALUES:,}")
+
+
 def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
     """Check `raw`, hold out test samples if it has none, and number its classes in order."""
     train, notes = _checked(raw.train, "training"), raw.notes
     classes = np.unique(train.y)
     if len(classes) < 2:
         raise UserError(f"there is only one class, {classes[0].item()!r}; at least two are needed")
-    if len(classes) > limits.MAX_CLASSES:
-        raise UserError(
-            f"there are {len(classes):,} classes, and the limit is {limits.MAX_CLASSES:,}"
-        )
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f"there are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}")
     if raw.test is None:
         train, test = _split(train, seed)
         notes += (f"{_TEST_FRACTION:.0%} of each class is held out for testing",)
@@ -138,7 +155,7 @@ def _checked(samples: Examples, part: str) -> Examples:
 def _inputs(x: NDArray[Any], part: str) -> NDArray[Any]:
     if x.dtype.kind not in "biuf":
         raise UserError(f"the {part} inputs must be real numbers, but their dtype is {x.dtype}")
-    limits.check_sample_values(x[0].size)
+    check_sample_values(x[0].size)
     x = x[:, None] if x.ndim == 1 else x
     # A sample's extremes show its NaNs too, and take no copy of the data.
     within_sample = tuple(range(1, x.ndim))

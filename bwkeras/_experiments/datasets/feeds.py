@@ -11,9 +11,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import limits
-from bwkeras._experiments.datasets.dataset import Dataset, Examples, scaling_axis
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+from bwkeras._experiments.datasets.dataset import Dataset, Examples, check_bytes, scaling_axis
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
@@ -148,7 +147,7 @@ def _resized(data: Dataset, side: int) -> Dataset:
     require_images(data.input_shape, data.source)
     channels = (*data.input_shape, 1)[2]
     count = len(data.train) + len(data.test)
-    limits.check_bytes(4 * count * side**2 * channels, f"{count:,} images of {side} x {side}")
+    check_bytes(4 * count * side**2 * channels, f"{count:,} images of {side} x {side}")
 
     def resize(x: NDArray[Any]) -> NDArray[Any]:
         x = x.reshape(*x.shape[:3], channels).astype(np.float32)

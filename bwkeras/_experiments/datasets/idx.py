@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import folders, limits
-from bwkeras._experiments.datasets.dataset import Examples, RawData
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+from bwkeras._experiments.datasets import folders
+from bwkeras._experiments.datasets.dataset import Examples, RawData, check_bytes
 
 # train-images-idx3-ubyte.gz, t10k-labels.idx1-ubyte, emnist-digits-test-images-idx3-ubyte, ...
 _FILE_NAME = r"(.*[-_.])?({part})[-_.]({content})([-_.]idx\d?)?([-_.]ubyte)?(\.gz)?"
@@ -62,7 +62,7 @@ def _read_array(path: Path) -> NDArray[Any]:
                 raise UserError(f"{path.name} is not an IDX file (a gzipped one must end in .gz)")
             shape = struct.unpack(f">{rank}I", file.read(4 * rank))
             size = math.prod(shape) * np.dtype(_DTYPES[code]).itemsize
-            limits.check_bytes(size, f"{path.name}, of shape {shape},")
+            check_bytes(size, f"{path.name}, of shape {shape},")
             # One byte more shows a file that is too long, and makes gzip verify its checksum.
             return np.frombuffer(file.read(size + 1), _DTYPES[code]).reshape(shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:

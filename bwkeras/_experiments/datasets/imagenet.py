@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from bwkeras._experiments import UserError
 from bwkeras._experiments.datasets import folders, images
 from bwkeras._experiments.datasets.dataset import Examples, RawData, assemble
 from bwkeras._experiments.datasets.feeds import BatchSource
-from bwkeras._experiments.errors import UserError
 
 _MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 _TEST_CROP = 224 / 256  # of the shorter side

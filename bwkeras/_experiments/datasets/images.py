@@ -16,10 +16,15 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
+from bwkeras._experiments import UserError
 from bwkeras._experiments.catalog import DEFAULT_IMAGE_SIDE
-from bwkeras._experiments.datasets import folders, limits
-from bwkeras._experiments.datasets.dataset import Examples, RawData
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments.datasets import folders
+from bwkeras._experiments.datasets.dataset import (
+    Examples,
+    RawData,
+    check_bytes,
+    check_sample_values,
+)
 
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 # Grey, so that both black and white drawings on a transparent ground stay visible.
@@ -52,8 +57,8 @@ def read(folder: Path, side: int | None) -> RawData:
     paths = [path for part in parts for path in part]
     survey = Survey(paths)
     shape = survey.shape(side)
-    limits.check_sample_values(math.prod(shape))
-    limits.check_bytes(len(paths) * math.prod(shape), f"{len(paths):,} images of shape {shape}")
+    check_sample_values(math.prod(shape))
+    check_bytes(len(paths) * math.prod(shape), f"{len(paths):,} images of shape {shape}")
     train, *test = (
         Examples(_decode(list(part), shape, survey.white), np.array([*part.values()]))
         for part in parts

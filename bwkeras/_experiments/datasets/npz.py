@@ -12,9 +12,8 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import limits
-from bwkeras._experiments.datasets.dataset import Examples, RawData
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+from bwkeras._experiments.datasets.dataset import Examples, RawData, check_bytes
 
 # In order of preference. The first pair of each is for training.
 _KEYS = (("x_train", "y_train", "x_test", "y_test"), ("x", "y"), ("x_train", "y_train"))
@@ -27,7 +26,7 @@ def read(path: Path) -> RawData:
         with path.open("rb") as file, NpzFile(file) as archive:
             sizes = {x.filename.removesuffix(".npy"): x.file_size for x in ZipFile(file).infolist()}
             names = _choose(sizes)
-            limits.check_bytes(sum(sizes[name] for name in names), "the arrays")
+            check_bytes(sum(sizes[name] for name in names), "the arrays")
             arrays = [_read_array(archive, name) for name in names]
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise UserError(f"truncated, damaged or not written by numpy.savez ({error})") from error

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from bwkeras._experiments import UserError
 from bwkeras._experiments.catalog import FEATURE_NOTES
 from bwkeras._experiments.datasets import feeds
-from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe, Table
 from bwkeras._experiments.training import devices, runs
 

@@ -16,9 +16,8 @@ import keras
 import numpy as np
 from tqdm import tqdm
 
-from bwkeras._experiments import files
+from bwkeras._experiments import UserError, files
 from bwkeras._experiments.datasets.feeds import Batch, EpochBatches
-from bwkeras._experiments.errors import UserError
 
 Measures = dict[str, float]
 

@@ -15,14 +15,12 @@ from keras import layers
 from PIL import Image
 
 from bwkeras import models, scores
-from bwkeras._experiments import datasets, files
+from bwkeras._experiments import UserError, datasets, files
 from bwkeras._experiments.datasets.feeds import BatchSource, EpochBatches, InMemory, require_images
 from bwkeras._experiments.datasets.imagenet import Streamed
-from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.files import Json, versions
 from bwkeras._experiments.training import devices, estimates, fitting, sgd
 from bwkeras._experiments.training.estimates import TwoEstimates
-from bwkeras._experiments.training.networks import Network
 from bwkeras._experiments.training.norms import NormSpec
 from bwkeras.models._parts import CHANNELS_LAST, Parts
 
@@ -80,10 +78,10 @@ class Workspace:
 
 
 def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
-    """Train by those of `settings` that are fields of `Network` and `sgd.Regimen`."""
+    """Train by those of `settings` that are fields of `sgd.Network` and `sgd.Regimen`."""
     network, regimen = (
         {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
-        for kind in (Network, sgd.Regimen)
+        for kind in (sgd.Network, sgd.Regimen)
     )
     feed, norm = workspace.feed, NormSpec.parse(settings["norm"])
     if network["model"] != "mlp":
@@ -93,7 +91,9 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
 
     def build(**options: Any) -> keras.Model:
         shapes = (feed.shape, feed.num_classes)
-        return Network(**network).build(*shapes, norm, feed.scaling(), regimen["seed"], **options)
+        return sgd.Network(**network).build(
+            *shapes, norm, feed.scaling(), regimen["seed"], **options
+        )
 
     def train(folder: Path) -> Json:
         with devices.scope(settings["policy"]) as synchronized:

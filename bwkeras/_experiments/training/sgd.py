@@ -1,8 +1,8 @@
-"""SGD on a classifier, reproducibly."""
+"""The classifiers by name, and reproducible SGD on them."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,15 +11,55 @@ from typing import Any
 import keras
 import numpy as np
 
+from bwkeras import models
 from bwkeras._experiments.catalog import DEFAULT_EPOCHS
 from bwkeras._experiments.datasets import feeds
 from bwkeras._experiments.training import devices, estimates, fitting
+from bwkeras._experiments.training.norms import NormSpec
 
-PAPER_BATCH_SIZE = 1024
 _SMALLEST_DEFAULT_BATCH_SIZE = 32
 # The moving statistics average about 1 / (1 − momentum) = 10 steps.
 _FEWEST_DEFAULT_STEPS = 10
 _FINAL_COSINE_RATE = 1e-4  # as a share of the first rate
+
+
+@dataclass(frozen=True)
+class Network:
+    model: str
+    width: int
+    placement: str = "A"
+
+    def build(
+        self,
+        shape: Sequence[int],
+        num_classes: int,
+        norm: NormSpec,
+        scaling: keras.Layer,
+        seed: int,
+        *,
+        whitening: Callable[..., keras.Layer] | None = None,
+        synchronized: bool = False,
+    ) -> keras.Model:
+        """As in the paper, the MLP's norms have no scale and shift.
+
+        `whitening` is a class to use in place of `BatchWhitening`.
+        """
+        options: dict[str, Any] = {"synchronized": synchronized, "whitening": whitening}
+        common: dict[str, Any] = {"width": self.width, "preprocessing": scaling, "seed": seed}
+        if self.model == "mlp":
+            return models.mlp(shape, num_classes, partial(norm.layer, **options), **common)
+        layer = partial(norm.layer, "scale_shift", **options)
+        if self.model == "vgg":
+            return models.vgg(shape, num_classes, layer, **common)
+        return models.resnet(
+            shape,
+            num_classes,
+            None if norm.method == "bn" else layer,
+            depth=int(self.model.removeprefix("resnet")),
+            placement=self.placement,
+            other_norm=partial(NormSpec.parse("bn").layer, "scale_shift", **options),
+            **common,
+        )
 
 
 @dataclass(frozen=True)
@@ -46,11 +86,11 @@ class Regimen:
     steps: int | None = None
 
 
-def default_batch_size(num_samples: int, largest: int = PAPER_BATCH_SIZE) -> int:
-    """Halve the paper's batch until an epoch has enough steps for the moving statistics.
+def default_batch_size(num_samples: int, largest: int) -> int:
+    """Halve `largest` until an epoch has enough steps for the moving statistics.
 
-    >>> default_batch_size(60_000), default_batch_size(1_438), default_batch_size(20)
-    (1024, 128, 20)
+    >>> [default_batch_size(count, 1024) for count in (60_000, 1_438, 20)]
+    [1024, 128, 20]
     """
     size = largest
     while size > _SMALLEST_DEFAULT_BATCH_SIZE and num_samples < size * _FEWEST_DEFAULT_STEPS:

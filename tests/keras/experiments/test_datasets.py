@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from sklearn.datasets import load_digits
 
-from bwkeras._experiments.datasets import limits, load
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+from bwkeras._experiments.datasets import dataset, load
 
 X = np.random.default_rng(0).integers(0, 256, (30, 4, 5), dtype=np.uint8)
 Y = np.arange(30) % 3
@@ -288,7 +288,7 @@ class TestNpz:
 
     def test_size_is_checked_before_reading(self, npz, monkeypatch):
         path = npz(x=X, y=Y)
-        monkeypatch.setattr(limits, "MAX_BYTES", X.nbytes)
+        monkeypatch.setattr(dataset, "MAX_BYTES", X.nbytes)
         monkeypatch.delattr(np.lib.format, "read_array")
         refused(path, "the arrays would take")
 

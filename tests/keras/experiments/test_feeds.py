@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from bwkeras._experiments import UserError
 from bwkeras._experiments.datasets.feeds import EpochBatches, crop_and_flip
 from bwkeras._experiments.datasets.imagenet import Streamed
-from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.training import sgd
 
 SHADES = {"cat": 40, "dog": 200}

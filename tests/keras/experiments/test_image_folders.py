@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from bwkeras._experiments.datasets import limits, load
+from bwkeras._experiments.datasets import dataset, load
 from tests.keras.experiments.test_datasets import X, refused
 
 
@@ -103,7 +103,7 @@ class TestImages:
         assert load(str(tmp_path)).input_shape == (32, 64, 3)
         assert load(str(tmp_path), image_size=10).input_shape == (10, 10, 3)
         refused(tmp_path, "a sample has 30,000,000,000 values", image_size=100_000)
-        monkeypatch.setattr(limits, "MAX_BYTES", 1000)
+        monkeypatch.setattr(dataset, "MAX_BYTES", 1000)
         refused(tmp_path, "10 images .* would take")
 
     @pytest.mark.parametrize("length", [0, 20, 60])

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
 from bwkeras._experiments.recipes import scales
 from bwkeras._experiments.training import estimates, fitting, runs, sgd
 from bwkeras.layers import BatchWhitening
