@@ -1,6 +1,6 @@
 """The paper's two generators. Only they are whitened."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import keras
 from keras import layers
@@ -59,24 +59,20 @@ def generator(
         start = parts.glorot()
         return layers.Conv2D(filters, size, 1, "same", kernel_initializer=start, **CHANNELS_LAST)(x)
 
+    def up_block(x: Tensor) -> Tensor:
+        y = convolve(layers.UpSampling2D(**CHANNELS_LAST)(activate(x)), width, 3)
+        y = convolve(activate(y), width, 3)
+        return layers.Add()([layers.UpSampling2D(**CHANNELS_LAST)(convolve(x, width, 1)), y])
+
     rows, columns = image_shape[0] // 8, image_shape[1] // 8
     x = layers.Dense(rows * columns * width, kernel_initializer=parts.glorot())(noise)
     x = layers.Reshape((rows, columns, width))(x)
     for stage in range(3):
         if architecture == "resnet":
-            x = _up_block(x, activate, convolve)
+            x = up_block(x)
         else:
             settings = {"kernel_initializer": parts.glorot(), **CHANNELS_LAST}
             x = layers.Conv2DTranspose(width >> stage, 4, 2, "same", **settings)(activate(x))
     tanh = layers.Activation("tanh", dtype=keras.config.dtype_policy().variable_dtype)
     images = tanh(convolve(activate(x), image_shape[2], 3))
     return keras.Model(noise if labels is None else [noise, labels], images, name="generator")
-
-
-def _up_block(
-    x: Tensor, activate: Callable[[Tensor], Tensor], convolve: Callable[[Tensor, int, int], Tensor]
-) -> Tensor:
-    width = x.shape[-1]
-    y = convolve(layers.UpSampling2D(**CHANNELS_LAST)(activate(x)), width, 3)
-    y = convolve(activate(y), width, 3)
-    return layers.Add()([layers.UpSampling2D(**CHANNELS_LAST)(convolve(x, width, 1)), y])

@@ -118,17 +118,15 @@ def centered(data: Dataset) -> Dataset:
     x = data.train.x
     if np.can_cast(x.dtype, np.float32):
         return data
-    axis = scaling_axis(x)
-    low, high = (np.asarray(bound, np.float64) for bound in (x.min(axis), x.max(axis)))
+    low, high = value_range(x)
     middle = low / 2 + high / 2
     far = (high > low) & (np.abs(middle) > _MAX_OFFSET * (high - low))
     if not far.any():
         return data
     shift = np.where(far, middle, 0.0)
     train, test = (Examples(part.x - shift, part.y) for part in (data.train, data.test))
-    where = (
-        "the values" if axis is None else f"column(s) {', '.join(map(str, np.flatnonzero(far)))}"
-    )
+    columns = ", ".join(map(str, np.flatnonzero(far)))
+    where = f"column(s) {columns}" if far.ndim else "the values"
     note = (
         f"{where} lie too far from 0 for float32, so their middle is subtracted first; a saved "
         "model needs the same, and results.json has it as data.input_shift"
@@ -136,9 +134,10 @@ def centered(data: Dataset) -> Dataset:
     return replace(data, train=train, test=test, notes=(*data.notes, note), shift=shift)
 
 
-def scaling_axis(x: NDArray[Any]) -> int | None:
-    """Pixels share one range. The columns of a table have their own units, so each gets its own."""
-    return 0 if x.ndim == 2 and x.dtype != np.uint8 else None
+def value_range(x: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The least and largest values. Pixels share one range, and a table's columns each have one."""
+    axis = 0 if x.ndim == 2 and x.dtype != np.uint8 else None
+    return np.asarray(x.min(axis), np.float64), np.asarray(x.max(axis), np.float64)
 
 
 def _checked(samples: Examples, part: str) -> Examples:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwkeras._experiments import UserError
-from bwkeras._experiments.datasets.dataset import Dataset, Examples, check_bytes, scaling_axis
+from bwkeras._experiments.datasets.dataset import Dataset, Examples, check_bytes, value_range
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
@@ -106,8 +106,7 @@ class InMemory(BatchSource):
 
 def input_scaling(x: NDArray[Any]) -> keras.layers.Rescaling:
     """Return the layer that maps the range of `x` to [−1, 1], and constants to 0."""
-    axis = scaling_axis(x)
-    low, high = (np.asarray(bound, np.float64) for bound in (x.min(axis), x.max(axis)))
+    low, high = value_range(x)
     scale = 2 / np.where(high > low, high - low, np.inf)
     offset = -scale * (low + high) / 2
     return keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
