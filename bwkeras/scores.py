@@ -86,13 +86,13 @@ class Scorer:
         self._shape, self._default = np.shape(real)[1:], network is None
         self._check("real", real)
         self._network = inception_v3(self._shape[-1]) if network is None else network
-        self._real, _ = self._view(real)
+        self._real, _ = self._summarize(real)
 
     def __call__(self, generated: Any, *, splits: int = 10) -> Scores:
         """Score images like the real ones. The Inception Score needs them in random order."""
         self._check("generated", generated)
         check_count("splits", splits, 1, (len(generated), "the number of images"))
-        moments, probabilities = self._view(generated)
+        moments, probabilities = self._summarize(generated)
         scores = [inception_score(part) for part in np.array_split(probabilities, splits)]
         distance = frechet_distance(self._real, moments)
         return Scores(distance, float(np.mean(scores)), float(np.std(scores)))
@@ -109,7 +109,8 @@ class Scorer:
                 "For 8-bit pixels, pass `images / 127.5 - 1`."
             )
 
-    def _view(self, images: Any) -> tuple[bwref.Moments, Any]:
+    def _summarize(self, images: Any) -> tuple[bwref.Moments, Any]:
+        """The moments of the images' features, and each image's class probabilities."""
         probabilities = []
 
         def moments(start: int) -> bwref.Moments:

@@ -26,7 +26,7 @@ def load(path: Path, command: str, *, compiled: bool = False) -> keras.Model:
 def fit_to(
     model: keras.Model, x: NDArray[Any], command: str, *, quiet: bool = False
 ) -> NDArray[Any]:
-    """Flatten the examples, or add or drop axes of length 1, if that is what the model takes."""
+    """Give the examples the model's shape, by flattening or by adding or dropping axes of 1."""
     inputs = getattr(model, "inputs", None)
     if not inputs:
         return x

@@ -23,7 +23,7 @@ _LOSSES: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 class GAN(keras.Model):
     """A generator and a discriminator that train against each other with ``fit``.
 
-    A step of ``fit`` deals its batch of real images into ``n_dis`` parts, updates the
+    A step of ``fit`` splits its batch of real images into ``n_dis`` parts, updates the
     discriminator once on each, and then the generator once. So give ``fit`` a batch size of
     ``n_dis × batch_size``, images in the generator's range, and labels if it is conditional.
 

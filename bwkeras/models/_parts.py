@@ -16,7 +16,7 @@ NormFactory = Callable[[], keras.Layer]
 Tensor = Any
 
 CHANNELS_LAST = {"data_format": "channels_last"}
-"""The networks are laid out so, whatever Keras's global setting is."""
+"""The networks have their channels last, whatever Keras's global setting is."""
 
 
 class Parts:
@@ -47,7 +47,7 @@ class Parts:
         return keras.initializers.GlorotUniform(self._seed())
 
     def logits(self, fan_in: int, num_classes: int) -> layers.Dense:
-        # Under mixed precision too, a loss needs them in full precision.
+        # Under mixed precision too, a loss needs the logits in full precision.
         dtype = keras.config.dtype_policy().variable_dtype
         return self.dense(fan_in, num_classes, dtype=dtype)
 
@@ -56,7 +56,7 @@ class Parts:
 
 
 def image_input(shape: Sequence[int], preprocessing: keras.Layer | None) -> tuple[Tensor, Tensor]:
-    """The model's input, and that preprocessed and with a channel axis."""
+    """The model's input, and the same images after preprocessing, with a channel axis."""
     if len(shape) not in (2, 3):
         raise refuse("input_shape", shape, "(height, width) or (height, width, channels)")
     x = inputs = keras.Input(tuple(shape))

@@ -94,11 +94,13 @@ def only(train, chosen):
 
 
 @pytest.mark.parametrize(
-    ("spread", "verdicts"), [(0.001, [True, False, True]), (0.06, [True, False, None])]
+    ("seed_effect", "verdicts"), [(0.001, [True, False, True]), (0.06, [True, False, None])]
 )
-def test_a_difference_within_the_seeds_is_a_tie(monkeypatch, spread, verdicts):
+def test_a_difference_within_the_seeds_is_a_tie(monkeypatch, seed_effect, verdicts):
     levels = {"PCA": 0.1, "CD": 0.4, "BN": 0.5, "ZCA": 0.7, "ZCA-16": 0.8, "CD-16": 0.55}
-    pretend(monkeypatch, lambda label, seed: levels.get(label.split(",")[0], 0.1) + spread * seed)
+    pretend(
+        monkeypatch, lambda label, seed: levels.get(label.split(",")[0], 0.1) + seed_effect * seed
+    )
     assert main(["reproduce", "figure3", "--data", "digits", "--out", "out"]) == 0
     assert [claim["holds"] for claim in document("figure3")["claims"]] == verdicts
 

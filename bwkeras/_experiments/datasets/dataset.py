@@ -113,7 +113,7 @@ def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
 def centered(data: Dataset) -> Dataset:
     """Move values to zero in float64, where float32 would round away how they differ.
 
-    Models take float32, so that cannot be left to a model's first layer.
+    A model's first layer could not do it, since its inputs are rounded to float32 already.
     """
     x = data.train.x
     if np.can_cast(x.dtype, np.float32):

@@ -72,8 +72,8 @@ class EpochBatches(keras.utils.PyDataset):
 def order(size: int, steps: int, batch_size: int, seed: int, epoch: int) -> NDArray[np.intp]:
     """The indices of an epoch's batches, of shape (steps, batch_size), in one or more passes.
 
-    The remainder sits a pass out: a few samples have a singular covariance, and one step on them
-    would spoil the weights and the moving statistics just before the test.
+    Samples that do not fill a batch are left out of a pass. So few have a singular covariance, and
+    one step on them would spoil the weights and the moving statistics just before the test.
     """
     rng, full = np.random.default_rng([seed, epoch]), size // batch_size
     passes = [rng.permutation(size)[: full * batch_size] for _ in range(-(-steps // full))]

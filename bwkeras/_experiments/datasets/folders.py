@@ -19,7 +19,7 @@ _SYSTEM = {"__macosx", "desktop.ini", "thumbs.db", "@eadir", "@__thumb", "#recyc
 
 
 def listing(folder: Path) -> tuple[list[dict[Path, str]], tuple[str, ...]]:
-    """Each image's class, for training and then for testing if that is apart; and notes."""
+    """Each training image's class, then each test image's if there is a test folder; and notes."""
     splits, notes = _choose_splits(folder)
     skipped = [path for root in {folder, *splits} for path in visible(root) if not path.is_dir()]
     seen = {folder.resolve(): folder}
@@ -89,7 +89,7 @@ def _inner(split: Path) -> Path:
 
 
 def _named_like_splits(folders: list[Path]) -> dict[Path, set[str]]:
-    """Those whose names speak of "train", "test" or "val", and of which of the three."""
+    """The folders whose names hold "train", "test" or "val", each with the words that it holds."""
 
     def roles(name: str) -> set[str]:
         words = filter(_SPLIT_WORD.fullmatch, re.findall("[a-z]+", name.lower()))

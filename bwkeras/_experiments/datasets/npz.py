@@ -55,10 +55,10 @@ def _choose(names: Collection[str]) -> list[str]:
 
 def _spelling(key: str, names: Collection[str]) -> str:
     """The name that is `key` in some letter case. Of `Y` and `y`, it is the one in lower case."""
-    rivals = [key] if key in names else [name for name in names if name.lower() == key]
-    if len(rivals) > 1:
-        raise UserError(f"{', '.join(rivals)} could each be {key}: keep one")
-    return rivals[0]
+    matches = [key] if key in names else [name for name in names if name.lower() == key]
+    if len(matches) > 1:
+        raise UserError(f"{', '.join(matches)} could each be {key}: keep one")
+    return matches[0]
 
 
 def _read_array(archive: NpzFile, name: str) -> NDArray[Any]:

@@ -144,8 +144,8 @@ def _draw_diversity(numbers: Json) -> Figure:
             for (name, label), color in zip(_ESTIMATES.items(), COLORS[1:], strict=False):
                 counts = diversity[kind][name]["counts"]
                 first, last = np.flatnonzero(counts)[[0, -1]]
-                look: Json = {"label": label, "color": color, "fill": True, "alpha": 0.6}
-                axes.stairs(counts[first : last + 1], edges[first : last + 2], **look)
+                style: Json = {"label": label, "color": color, "fill": True, "alpha": 0.6}
+                axes.stairs(counts[first : last + 1], edges[first : last + 2], **style)
             axes.legend(frameon=False)
     figure.suptitle(next(iter(numbers["runs"])))
     return figure

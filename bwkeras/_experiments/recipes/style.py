@@ -61,8 +61,8 @@ def draw_points(
     for index, (name, columns) in enumerate(series.items()):
         shift = 0.5 * (index - (len(series) - 1) / 2) / len(series)
         places = [place + shift for place, column in enumerate(columns) for _ in column]
-        look: Json = {"color": COLORS[index + 1], "marker": MARKERS[index], "alpha": 0.75}
-        axes.plot(places, np.concatenate(columns), linestyle="none", label=name, **look)
+        style: Json = {"color": COLORS[index + 1], "marker": MARKERS[index], "alpha": 0.75}
+        axes.plot(places, np.concatenate(columns), linestyle="none", label=name, **style)
     axes.set_xticks(range(len(labels)), labels, rotation=45 * (len(labels) > 6))
     axes.set(xlim=(-0.6, len(labels) - 0.4), **names)
     if len(series) > 1:

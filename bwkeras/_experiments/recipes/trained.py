@@ -141,11 +141,13 @@ def grouped(numbers: Json, name_of: Callable[[str], str]) -> dict[str, list[str]
 def best_of(numbers: Json, name_of: Callable[[str], str], field: str) -> Json:
     """The numbers with only the best run of each name, by the mean of `field`."""
 
-    def merit(label: str) -> float:
+    def signed_mean(label: str) -> float:
         mean = float(np.mean(values(numbers, label, field)))
         return -math.inf if math.isnan(mean) else _sign(field) * mean
 
-    best = {name: max(labels, key=merit) for name, labels in grouped(numbers, name_of).items()}
+    best = {
+        name: max(labels, key=signed_mean) for name, labels in grouped(numbers, name_of).items()
+    }
     return {**numbers, "runs": {name: numbers["runs"][label] for name, label in best.items()}}
 
 

@@ -49,7 +49,7 @@ def _has_bfloat16(device: Any) -> bool:
 
 @cache
 def strategy(*devices: Any) -> Any:
-    """One for the process: a second would reuse the keys of the first's collectives, and fail."""
+    """The process's one strategy. A second would reuse the first's collective keys, and fail."""
     return _framework.distribute.MirroredStrategy(list(devices))
 
 

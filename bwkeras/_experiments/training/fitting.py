@@ -1,4 +1,4 @@
-"""The one training loop: Keras's `fit`, with progress, a watch for divergence, and backups."""
+"""The one training loop: Keras's `fit`, with progress, a check for divergence, and backups."""
 
 import importlib
 import json
@@ -93,7 +93,8 @@ def _fit_epoch(model: keras.Model, batches: EpochBatches, bar: tqdm) -> Measures
     prepare = _as_tf_dataset if keras.backend.backend() == "tensorflow" else nullcontext
     progress = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: bar.update())
     with prepare(batches) as data, warnings.catch_warnings():
-        # The commands ask for this on purpose, or say it once; each layer would cut into the bar.
+        # Recipes use too small a batch on purpose, and `train` prints one note about it.
+        # A warning from each layer would break up the progress bar.
         warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
         result = model.fit(
             data, steps_per_epoch=len(batches), shuffle=False, callbacks=[progress], verbose=0

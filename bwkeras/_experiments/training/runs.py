@@ -78,7 +78,7 @@ class Workspace:
 
 
 def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
-    """Train by those of `settings` that are fields of `sgd.Network` and `sgd.Regimen`."""
+    """Train by the `settings` that are fields of `sgd.Network` and `sgd.Regimen`."""
     network, regimen = (
         {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
         for kind in (sgd.Network, sgd.Regimen)
