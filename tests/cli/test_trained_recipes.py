@@ -105,38 +105,113 @@ def test_a_difference_within_the_seeds_is_a_tie(monkeypatch, seed_effect, verdic
     assert [claim["holds"] for claim in document("figure3")["claims"]] == verdicts
 
 
-def verdicts_of(name):
-    """A word for each of a recipe's claims."""
-    words = {True: "holds", False: "fails", None: "tie"}
-    return " ".join(words[claim["holds"]] for claim in document(name)["claims"])
+@pytest.fixture
+def diverging(monkeypatch):
+    """ZCA, ResNet-50's ItN C and conditional coloring diverge, and all other runs are equal."""
+
+    def quality(label, seed):
+        # Only the second seed diverges, since one of two is enough.
+        diverges = seed == 1 and any(word in label for word in ("ZCA", "ItN C", "Conditional"))
+        return np.nan if diverges else 0.5
+
+    pretend(monkeypatch, quality)
 
 
-# When the runs with these words diverge and all others are equal, a run that diverged loses every
-# comparison, two that diverged tie, and a claim of instability holds.
-DIVERGING = ("ZCA", "ItN C", "Conditional")
-AFTER_DIVERGING = {
-    "figure3": "fails holds fails",
-    "figure5": "fails tie fails",
-    "figure6": "tie tie",
-    "figure7": "holds holds tie tie",
-    "figure8": "fails tie fails holds",
-    "figure9": "fails tie",
-    "table2": "fails fails tie tie holds fails",
-    "table3": "fails fails fails fails",
-    "table4": "tie tie",
-    "table5": "tie tie",
-    "conditional": "fails",
-}
+def verdict(name, opening):
+    """The verdict, over two seeds, on the recipe's claim that starts with `opening`."""
+    recipe = RECIPES[name]
+    numbers = recipe.measure(recipe.settings | {"data": "digits", "image_size": 8, "seeds": 2}, 0)
+    [claim] = [each for each in recipe.claims(numbers) if each.statement.startswith(opening)]
+    return claim.holds
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", TRAINED)
 @pytest.mark.slow
-def test_a_recipe_is_reported_though_its_runs_diverge(monkeypatch, name):
-    # One seed of two is enough.
-    pretend(monkeypatch, lambda x, seed: np.nan if seed and any(w in x for w in DIVERGING) else 0.5)
+def test_a_recipe_is_reported_though_its_runs_diverge(diverging, name):
     assert main(["reproduce", name, "--data", "digits", "--seeds", "2", "--out", "out"]) == 0
-    assert verdicts_of(name) == AFTER_DIVERGING[name]
+    saved = document(name)
+    assert "diverged" in [second["status"] for _, second in saved["numbers"]["runs"].values()]
+    assert saved["claims"] == [vars(claim) for claim in RECIPES[name].claims(saved["numbers"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [
+        ("figure3", "Of the full whitenings ZCA trains best"),
+        ("figure3", "In groups, ZCA and CD train better"),
+        ("figure5", "CD gains less from Σ than ZCA"),
+        ("figure8", "CD-C is the least stable"),  # So ZCA in groups would have to be steadier.
+        ("figure8", "In groups, ZCA beats CD"),
+        ("table2", "At A, every method but PCA beats the baseline"),
+        ("table2", "At A, ZCA and ItN beat CD"),
+        ("table3", "With step decay, ItN beats the baseline"),
+        ("table3", "With step decay, C beats B"),
+        ("table3", "With cosine decay, ItN beats the baseline"),
+        ("table3", "With cosine decay, C beats B"),
+        ("conditional", "Labels and conditional coloring raise"),
+    ],
+)
+def test_a_claim_that_favours_a_diverged_run_fails(diverging, name, claim):
+    assert verdict(name, claim) is False
+
+
+def test_a_finished_run_beats_a_diverged_one(diverging):
+    assert verdict("figure3", "BN trains better than full ZCA") is True
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [("figure5", "Estimating Σ"), ("figure9", "Σ consistently"), ("table2", "Σ is better")],
+)
+def test_the_covariance_does_not_win_everywhere_if_a_run_diverged(diverging, name, claim):
+    """Every finished run is better by Σ than by G, but a diverged run counts as a loss."""
+    assert verdict(name, claim) is False
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [("figure7", "ZCA in wide groups"), ("figure8", "Full ZCA"), ("table2", "At B and C, ZCA")],
+)
+def test_a_diverged_run_bears_out_a_claim_of_instability(diverging, name, claim):
+    assert verdict(name, claim) is True
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [
+        ("figure5", "ZCA gains more from Σ in wide layers"),  # Both sides are runs of ZCA.
+        ("figure6", "G has a larger δ"),  # No run has recorded a diversity.
+        ("figure6", "G has a larger normalized δ"),
+        ("figure9", "Σ is more stable than G"),  # Both sides are means that include ZCA.
+    ],
+)
+def test_a_claim_with_no_number_on_either_side_is_a_tie(diverging, name, claim):
+    assert verdict(name, claim) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"),
+    [
+        ("figure7", "CD trains worse in full"),
+        ("figure7", "ItN trains best"),
+        ("figure8", "Coloring is less stable"),
+        ("table2", "CD is worse at C"),
+        ("table2", "ItN gains from A to B"),
+        ("table4", "CD-C has the best FID"),
+        ("table4", "Coloring improves every whitening"),
+        ("table5", "ItN has the best FID"),
+        ("table5", "CD has the best Inception Score"),
+    ],
+)
+def test_equal_runs_tie_though_others_diverge(diverging, name, claim):
+    """Each claim compares two equal runs, and none needs a diverged run to beat a finished one."""
+    assert verdict(name, claim) is None
+
+
+def test_pca_fails_if_it_gains_nothing_after_the_first_epoch(diverging):
+    """A made-up run has only one epoch."""
+    assert verdict("figure7", "PCA fails") is True
 
 
 @pytest.mark.parametrize(
