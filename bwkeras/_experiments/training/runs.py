@@ -90,10 +90,8 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
     tracker = partial(TwoEstimates, diversity=diversity)
 
     def build(**options: Any) -> keras.Model:
-        shapes = (feed.shape, feed.num_classes)
-        return sgd.Network(**network).build(
-            *shapes, norm, feed.scaling(), regimen["seed"], **options
-        )
+        arguments = (feed.shape, feed.num_classes, norm, feed.scaling(), regimen["seed"])
+        return sgd.Network(**network).build(*arguments, **options)
 
     def train(folder: Path) -> Json:
         with devices.scope(settings["policy"]) as synchronized:
@@ -151,12 +149,10 @@ def _fit_gan(workspace: Workspace, settings: Json, label: str, folder: Path) -> 
     except fitting.Diverged:
         return {**vars(history), "diverged_in_epoch": epochs}
     grid = gan.sample_grid(min(feed.num_classes, 10) if gan.conditional else 10, 10)
-    files.write(
-        folder / SAMPLES, Image.fromarray(grid if grid.shape[-1] == 3 else grid[..., 0]).save
-    )
-    files.write(
-        folder / MODEL, estimates.copy_weights(gan.generator, _generator(feed, settings)).save
-    )
+    picture = Image.fromarray(grid if grid.shape[-1] == 3 else grid[..., 0])
+    files.write(folder / SAMPLES, picture.save)
+    generator = estimates.copy_weights(gan.generator, _generator(feed, settings))
+    files.write(folder / MODEL, generator.save)
     return {**vars(history), **result}
 
 
