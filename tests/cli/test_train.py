@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from bwkeras._cli.main import main
-from bwkeras._cli.results import TrainingResults
+from bwkeras._cli.train import TrainingResults
 from bwkeras._experiments.training import sgd
 from bwkeras._experiments.training.norms import NormSpec
 from tests.support.harness import BACKEND
@@ -24,7 +24,7 @@ LABELS = np.array(["ant", "bee", "cow"])[np.arange(260) % 3]
 FEATURES = np.random.default_rng(0).normal(size=(260, 3)) + 5 * np.eye(3)[np.arange(260) % 3]
 FEATURES = FEATURES * [1e-3, 1, 1e3] + [0, 50, -2e4]
 
-LOADED_FIRST = ("bwkeras._cli.main", "bwkeras._cli.parser", "bwkeras._experiments.errors")
+LOADED_FIRST = ("bwkeras._cli.main", "bwkeras._cli.parser")
 
 # A Python warning would land in the user's terminal.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -267,7 +267,7 @@ def test_a_missing_package_is_named(module, package, capsys, monkeypatch):
     assert main(["train"]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert f"{package} is missing" in line
-    assert "pip install" in line
+    assert 'pip install ".[experiments]"' in line
 
 
 def run_module(flags, backend):

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import limits
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+
+# Readers check sizes from a file's header, before they read its values.
+MAX_BYTES = 4 * 2**30
+MAX_SAMPLE_VALUES = 2**18  # The MLP's first kernel is then 256 MiB.
+MAX_CLASSES = 10_000
 
 _TEST_FRACTION = 0.2
 
@@ -62,16 +66,29 @@ class Dataset:
             print(f"Note: {note}.", flush=True)
 
 
+def check_bytes(size: int, what: str) -> None:
+    """Refuse data that would take more than `MAX_BYTES` in memory."""
+    if size > MAX_BYTES:
+        raise UserError(
+            f"{what} would take {size / 2**30:,.1f} GiB in memory, "
+            f"and the limit is {MAX_BYTES / 2**30:g} GiB"
+        )
+
+
+def check_sample_values(count: int) -> None:
+    """Refuse samples of more than `MAX_SAMPLE_VALUES` values."""
+    if count > MAX_SAMPLE_VALUES:
+        raise UserError(f"a sample has {count:,} values, and the limit is {MAX_SAMPLE_VALUES:,}")
+
+
 def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
     """Check `raw`, hold out test samples if it has none, and number its classes in order."""
     train, notes = _checked(raw.train, "training"), raw.notes
     classes = np.unique(train.y)
     if len(classes) < 2:
         raise UserError(f"there is only one class, {classes[0].item()!r}; at least two are needed")
-    if len(classes) > limits.MAX_CLASSES:
-        raise UserError(
-            f"there are {len(classes):,} classes, and the limit is {limits.MAX_CLASSES:,}"
-        )
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f"there are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}")
     if raw.test is None:
         train, test = _split(train, seed)
         notes += (f"{_TEST_FRACTION:.0%} of each class is held out for testing",)
@@ -96,22 +113,20 @@ def assemble(raw: RawData, *, name: str, source: str, seed: int) -> Dataset:
 def centered(data: Dataset) -> Dataset:
     """Move values to zero in float64, where float32 would round away how they differ.
 
-    Models take float32, so that cannot be left to a model's first layer.
+    A model's first layer could not do it, since its inputs are rounded to float32 already.
     """
     x = data.train.x
     if np.can_cast(x.dtype, np.float32):
         return data
-    axis = scaling_axis(x)
-    low, high = (np.asarray(bound, np.float64) for bound in (x.min(axis), x.max(axis)))
+    low, high = value_range(x)
     middle = low / 2 + high / 2
     far = (high > low) & (np.abs(middle) > _MAX_OFFSET * (high - low))
     if not far.any():
         return data
     shift = np.where(far, middle, 0.0)
     train, test = (Examples(part.x - shift, part.y) for part in (data.train, data.test))
-    where = (
-        "the values" if axis is None else f"column(s) {', '.join(map(str, np.flatnonzero(far)))}"
-    )
+    columns = ", ".join(map(str, np.flatnonzero(far)))
+    where = f"column(s) {columns}" if far.ndim else "the values"
     note = (
         f"{where} lie too far from 0 for float32, so their middle is subtracted first; a saved "
         "model needs the same, and results.json has it as data.input_shift"
@@ -119,9 +134,10 @@ def centered(data: Dataset) -> Dataset:
     return replace(data, train=train, test=test, notes=(*data.notes, note), shift=shift)
 
 
-def scaling_axis(x: NDArray[Any]) -> int | None:
-    """Pixels share one range. The columns of a table have their own units, so each gets its own."""
-    return 0 if x.ndim == 2 and x.dtype != np.uint8 else None
+def value_range(x: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The least and largest values. Pixels share one range, and a table's columns each have one."""
+    axis = 0 if x.ndim == 2 and x.dtype != np.uint8 else None
+    return np.asarray(x.min(axis), np.float64), np.asarray(x.max(axis), np.float64)
 
 
 def _checked(samples: Examples, part: str) -> Examples:
@@ -138,7 +154,7 @@ def _checked(samples: Examples, part: str) -> Examples:
 def _inputs(x: NDArray[Any], part: str) -> NDArray[Any]:
     if x.dtype.kind not in "biuf":
         raise UserError(f"the {part} inputs must be real numbers, but their dtype is {x.dtype}")
-    limits.check_sample_values(x[0].size)
+    check_sample_values(x[0].size)
     x = x[:, None] if x.ndim == 1 else x
     # A sample's extremes show its NaNs too, and take no copy of the data.
     within_sample = tuple(range(1, x.ndim))

@@ -11,9 +11,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from bwkeras._experiments.datasets import limits
-from bwkeras._experiments.datasets.dataset import Dataset, Examples, scaling_axis
-from bwkeras._experiments.errors import UserError
+from bwkeras._experiments import UserError
+from bwkeras._experiments.datasets.dataset import Dataset, Examples, check_bytes, value_range
 
 Batch = tuple[NDArray[Any], NDArray[Any]]
 
@@ -73,8 +72,8 @@ class EpochBatches(keras.utils.PyDataset):
 def order(size: int, steps: int, batch_size: int, seed: int, epoch: int) -> NDArray[np.intp]:
     """The indices of an epoch's batches, of shape (steps, batch_size), in one or more passes.
 
-    The remainder sits a pass out: a few samples have a singular covariance, and one step on them
-    would spoil the weights and the moving statistics just before the test.
+    Samples that do not fill a batch are left out of a pass. So few have a singular covariance, and
+    one step on them would spoil the weights and the moving statistics just before the test.
     """
     rng, full = np.random.default_rng([seed, epoch]), size // batch_size
     passes = [rng.permutation(size)[: full * batch_size] for _ in range(-(-steps // full))]
@@ -107,8 +106,7 @@ class InMemory(BatchSource):
 
 def input_scaling(x: NDArray[Any]) -> keras.layers.Rescaling:
     """Return the layer that maps the range of `x` to [−1, 1], and constants to 0."""
-    axis = scaling_axis(x)
-    low, high = (np.asarray(bound, np.float64) for bound in (x.min(axis), x.max(axis)))
+    low, high = value_range(x)
     scale = 2 / np.where(high > low, high - low, np.inf)
     offset = -scale * (low + high) / 2
     return keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")
@@ -148,7 +146,7 @@ def _resized(data: Dataset, side: int) -> Dataset:
     require_images(data.input_shape, data.source)
     channels = (*data.input_shape, 1)[2]
     count = len(data.train) + len(data.test)
-    limits.check_bytes(4 * count * side**2 * channels, f"{count:,} images of {side} x {side}")
+    check_bytes(4 * count * side**2 * channels, f"{count:,} images of {side} x {side}")
 
     def resize(x: NDArray[Any]) -> NDArray[Any]:
         x = x.reshape(*x.shape[:3], channels).astype(np.float32)

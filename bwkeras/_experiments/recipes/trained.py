@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from bwkeras._experiments import UserError
 from bwkeras._experiments.catalog import FEATURE_NOTES
 from bwkeras._experiments.datasets import feeds
-from bwkeras._experiments.errors import UserError
 from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe, Table
 from bwkeras._experiments.training import devices, runs
 
@@ -141,11 +141,13 @@ def grouped(numbers: Json, name_of: Callable[[str], str]) -> dict[str, list[str]
 def best_of(numbers: Json, name_of: Callable[[str], str], field: str) -> Json:
     """The numbers with only the best run of each name, by the mean of `field`."""
 
-    def merit(label: str) -> float:
+    def signed_mean(label: str) -> float:
         mean = float(np.mean(values(numbers, label, field)))
         return -math.inf if math.isnan(mean) else _sign(field) * mean
 
-    best = {name: max(labels, key=merit) for name, labels in grouped(numbers, name_of).items()}
+    best = {
+        name: max(labels, key=signed_mean) for name, labels in grouped(numbers, name_of).items()
+    }
     return {**numbers, "runs": {name: numbers["runs"][label] for name, label in best.items()}}
 
 
@@ -171,13 +173,3 @@ def final_table(numbers: Json) -> Table:
         [label, *(shown(values(numbers, label, f)) for f in fields)] for label in numbers["runs"]
     ]
     return [["norm", "training error, %", "test accuracy, %"], *rows]
-
-
-def score_table(numbers: Json, papers: dict[str, tuple[float, float]]) -> Table:
-    rows = [["generator", "FID", "Inception Score", "the paper's two on CIFAR-10"]]
-    for label in numbers["runs"]:
-        ours = (shown(values(numbers, label, field)) for field in ("fid", "inception_score"))
-        rows.append(
-            [label, *ours, "{:.2f}, {:.2f}".format(*papers[label]) if label in papers else ""]
-        )
-    return rows if papers else [row[:-1] for row in rows]

@@ -1,4 +1,4 @@
-"""The one training loop: Keras's `fit`, with progress, a watch for divergence, and backups."""
+"""The one training loop: Keras's `fit`, with progress, a check for divergence, and backups."""
 
 import importlib
 import json
@@ -16,9 +16,8 @@ import keras
 import numpy as np
 from tqdm import tqdm
 
-from bwkeras._experiments import files
+from bwkeras._experiments import UserError, files
 from bwkeras._experiments.datasets.feeds import Batch, EpochBatches
-from bwkeras._experiments.errors import UserError
 
 Measures = dict[str, float]
 
@@ -94,7 +93,8 @@ def _fit_epoch(model: keras.Model, batches: EpochBatches, bar: tqdm) -> Measures
     prepare = _as_tf_dataset if keras.backend.backend() == "tensorflow" else nullcontext
     progress = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: bar.update())
     with prepare(batches) as data, warnings.catch_warnings():
-        # The commands ask for this on purpose, or say it once; each layer would cut into the bar.
+        # Recipes use too small a batch on purpose, and `train` prints one note about it.
+        # A warning from each layer would break up the progress bar.
         warnings.filterwarnings("ignore", "A batch of .* cannot whiten")
         result = model.fit(
             data, steps_per_epoch=len(batches), shuffle=False, callbacks=[progress], verbose=0
@@ -142,11 +142,13 @@ def _resume(model: keras.Model, backups: Path) -> History:
 
 
 def _back_up(model: keras.Model, history: History, backups: Path) -> None:
-    # The two files appear together, in a new folder, so a kill cannot leave them out of step.
-    earlier = list(backups.glob("epoch-*"))
-    with files.replacing(backups / f"epoch-{len(history.epochs):06}") as draft:
+    def save(draft: Path) -> None:
         draft.mkdir()
         model.save_weights(draft / _WEIGHTS)
         files.write_json(draft / _HISTORY, vars(history))
+
+    earlier = list(backups.glob("epoch-*"))
+    # The two files appear together, in a new folder, so a kill cannot leave them out of step.
+    files.write(backups / f"epoch-{len(history.epochs):06}", save)
     for folder in earlier:
         shutil.rmtree(folder)
