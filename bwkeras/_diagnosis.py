@@ -16,9 +16,6 @@ from bwkeras._surgery.convert import convert
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref.internal import diagnosis
 
-_KEPT_EXAMPLES = 2**14
-"""How many are kept of data that can be read only once, if it is needed more often."""
-
 
 def diagnose(
     model: keras.Model, data: Any, *, batch_size: int, num_batches: int = 16, rng: Any = 0
@@ -86,7 +83,7 @@ def _follow(
     if not changes:
         return graph.plain_copy(model)
     if len(changes) > 1 and isinstance(data, Iterator):
-        data = model_data.examples(model, data, _KEPT_EXAMPLES)
+        data = model_data.examples(model, data, diagnosis.KEPT_EXAMPLES)
     for (method, size), paths in changes.items():
         chosen = [layer for path, layer in norms_of(model).items() if path in paths]
         settings = {"method": method, "group_size": size, **arguments}

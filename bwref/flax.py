@@ -139,14 +139,7 @@ class BatchWhitening(nnx.Module):
         self.num_features = features = check_count("num_features", num_features, 1)
         epsilon = default_epsilon(canonical_name(method)) if epsilon is None else epsilon
         settings = Settings(
-            method=method,
-            axis=axis,
-            group_size=group_size,
-            epsilon=epsilon,
-            iterations=iterations,
-            estimate=estimate,
-            momentum=momentum,
-            shrinkage=shrinkage,
+            method, axis, group_size, epsilon, iterations, shrinkage, estimate, momentum
         )
         for name in _SETTINGS:
             setattr(self, name, getattr(settings, name))

@@ -123,6 +123,7 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_has_an_example(name):
     module = importlib.import_module(name)
     for value in (getattr(module, each) for each in module.__all__):
-        assert value.__name__ in MODULES if inspect.ismodule(value) else ">>>" in value.__doc__, (
-            value
-        )
+        if inspect.ismodule(value):  # The reference has a page, which shows all of its code.
+            assert value.__name__ in (*MODULES, "bwref.reference"), value
+        else:
+            assert ">>>" in value.__doc__, value

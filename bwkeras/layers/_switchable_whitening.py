@@ -66,8 +66,7 @@ class SwitchableWhitening(PerExampleWhitening, LayerWithStatistics):
         settings |= {"group_size": group_size, "momentum": momentum, "synchronized": synchronized}
         super().__init__(settings | {"shrinkage": shrinkage}, center, scale, **kwargs)
         self.statistics, self.tied = switchable.checked_kinds(statistics), bool(tied)
-        allowed = "a finite number, 0 or more"
-        self.initial_variance = check_number("initial_variance", initial_variance, allowed)
+        self.initial_variance = check_number("initial_variance", initial_variance)
         self.covariance_logits: Any = None
 
     def _warning(self, shape: Sequence[int | None]) -> str | None:

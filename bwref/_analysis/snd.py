@@ -146,16 +146,7 @@ def snd_details(
             raise refuse("shrinkage", shrinkage, "0 when `method` is a function")
         normalize = _by_function(method, axis)
     else:
-        normalize = _by_method(
-            Settings(
-                method=method,
-                axis=axis,
-                group_size=group_size,
-                epsilon=epsilon,
-                iterations=iterations,
-                shrinkage=shrinkage,
-            )
-        )
+        normalize = _by_method(Settings(method, axis, group_size, epsilon, iterations, shrinkage))
     require_finite("data", data)
 
     rng = np.random.default_rng(rng)

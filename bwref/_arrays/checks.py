@@ -11,6 +11,8 @@ MAX_ENTRIES = 2**28
 MAX_ITERATIONS = 100
 """ItN has converged long before this, and every step is a part of the graph."""
 
+_AMOUNT = "a finite number, 0 or more"
+
 
 def refuse(name: str, value: object, allowed: str) -> ValueError:
     return ValueError(f"`{name}` must be {allowed}. Received: {name}={value!r}")
@@ -32,7 +34,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     return value
 
 
-def check_number(name: str, value: Any, allowed: str, most: float = math.inf) -> float:
+def check_number(name: str, value: Any, allowed: str = _AMOUNT, most: float = math.inf) -> float:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and math.isfinite(value) and 0 <= value <= most):
         raise refuse(name, value, allowed)

@@ -62,14 +62,7 @@ class RunningEstimator:
         shrinkage: float | str | None = 0,
     ) -> None:
         self._settings = Settings(
-            method=method,
-            axis=axis,
-            group_size=group_size,
-            epsilon=epsilon,
-            iterations=iterations,
-            estimate=estimate,
-            momentum=momentum,
-            shrinkage=shrinkage,
+            method, axis, group_size, epsilon, iterations, shrinkage, estimate, momentum
         )
 
     def init(self, x: Any) -> State:

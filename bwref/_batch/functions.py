@@ -61,14 +61,7 @@ def whiten(
         True
     """
     given = read("x", x)
-    settings = Settings(
-        method=method,
-        axis=axis,
-        group_size=group_size,
-        epsilon=epsilon,
-        iterations=iterations,
-        shrinkage=shrinkage,
-    )
+    settings = Settings(method, axis, group_size, epsilon, iterations, shrinkage)
     warn_if_few_samples(settings, given.array.shape)
     return given.result(step.whiten_batch(given.xp, settings, given.array)[0])
 
@@ -100,14 +93,7 @@ def whiten_vjp(
         True
     """
     given = read("x", x)
-    settings = Settings(
-        method=method,
-        axis=axis,
-        group_size=group_size,
-        epsilon=epsilon,
-        iterations=iterations,
-        shrinkage=shrinkage,
-    )
+    settings = Settings(method, axis, group_size, epsilon, iterations, shrinkage)
     if METHODS[settings.method].needs_autodiff and not given.xp.differentiates:
         raise ValueError(
             f"The method {method!r} was registered without `backward`, and this array library "

@@ -42,7 +42,7 @@ def default_epsilon(method: str) -> float:
     return 1e-5 if method.endswith("-cor") else 1e-3
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Settings:
     """Checked settings, with the method's canonical name and plain Python numbers."""
 
@@ -51,9 +51,9 @@ class Settings:
     group_size: int | None = None
     epsilon: float = 1e-3
     iterations: int = 5
+    shrinkage: float | str | None = 0.0  # None becomes the method's default.
     estimate: str = "covariance"
     momentum: float | str = 0.9
-    shrinkage: float | str | None = 0.0  # None becomes the method's default.
     synchronized: bool = False
 
     def __post_init__(self) -> None:
@@ -70,7 +70,7 @@ class Settings:
             "method": method,
             "axis": int(self.axis),
             "group_size": None if group_size is None else int(group_size),
-            "epsilon": check_number("epsilon", self.epsilon, "a finite number, 0 or more"),
+            "epsilon": check_number("epsilon", self.epsilon),
             "iterations": int(iterations),
             "estimate": check_choice("estimate", self.estimate, ("covariance", "whitening")),
             "momentum": check_share("momentum", self.momentum, "a number from 0 to 1, or 'auto'"),

@@ -29,7 +29,7 @@ class Options:
         checked = {
             "method": canonical_name(method),
             "n_components": _components(self.n_components),
-            "epsilon": check_number("epsilon", self.epsilon, "a finite number, 0 or more"),
+            "epsilon": check_number("epsilon", self.epsilon),
             "ddof": check_count("ddof", self.ddof, 0),
             "shrinkage": _shrinkage(self.shrinkage),
             "center": bool(self.center),

@@ -44,9 +44,7 @@ class Planes:
         if mask is None:
             return None
         xp, shape = self._xp, (self.examples, *self._moved[2:])
-        for _ in shape[len(mask.shape) :]:
-            mask = mask[..., None]
-        return xp.reshape(xp.broadcast_to(mask, shape), (self.examples, self.positions))
+        return xp.reshape(xp.broadcast_leading(mask, shape), (self.examples, self.positions))
 
 
 class MeasuredExamples:

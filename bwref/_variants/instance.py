@@ -39,9 +39,7 @@ def instance_whiten(
         True
     """
     given = read("x", x)
-    settings = Settings(
-        method=method, axis=axis, group_size=group_size, epsilon=epsilon, iterations=iterations
-    )
+    settings = Settings(method, axis, group_size, epsilon, iterations)
     y = whiten(given.xp, settings, given.array)
     if message := warning(settings, given.array.shape):
         warnings.warn(message, stacklevel=2)

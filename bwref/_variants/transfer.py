@@ -75,7 +75,7 @@ def transfer(
     pair = epsilon if isinstance(epsilon, list | tuple) else (epsilon, epsilon)
     if len(pair) != 2:
         raise refuse("epsilon", epsilon, "one number, or the content's and the style's")
-    of_content, of_style = (check_number("epsilon", x, "a finite number, 0 or more") for x in pair)
+    of_content, of_style = (check_number("epsilon", x) for x in pair)
     groups, ddof = _CHOLESKY.groups_of(features), check_count("ddof", ddof, 0)
     strength = check_number("strength", strength, "a number from 0 to 1", most=1)
 

@@ -51,8 +51,7 @@ class WhiteningModule(torch_private.Module):
 
     @eps.setter
     def eps(self, eps: float | None) -> None:
-        allowed = "a finite number, 0 or more"
-        self._eps = None if eps is None else check_number("eps", eps, allowed)
+        self._eps = None if eps is None else check_number("eps", eps)
 
     def _add_method_buffer(self, device: Any) -> None:
         """Add the buffer that records the settings. It comes last, after those of a batch norm."""

@@ -49,7 +49,7 @@ def checked(attributes: Attributes) -> Settings:
     eps, momentum, _ = (given.pop(name) for name in ("eps", "momentum", "num_features"))
     if momentum is not None:
         momentum = check_share("momentum", momentum, "a number from 0 to 1, 'auto' or None")
-    epsilon = check_number("eps", eps, "a finite number, 0 or more")
+    epsilon = check_number("eps", eps)
     on_old = momentum if isinstance(momentum, str) else 1 - (momentum or 0)
     return Settings(epsilon=epsilon, momentum=on_old, **given)
 

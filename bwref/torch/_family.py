@@ -199,8 +199,7 @@ class SwitchableWhitening(PerExampleWhitening, RunningNorm):
         super().__init__(num_features, eps, method, affine, device, dtype, **others, **running)
         self.track_running_stats, self.process_group = bool(track_running_stats), process_group
         self.statistics, self.tied = switchable.checked_kinds(statistics), bool(tied)
-        allowed = "a finite number, 0 or more"
-        self.initial_variance = check_number("initial_variance", initial_variance, allowed)
+        self.initial_variance = check_number("initial_variance", initial_variance)
         for name, wanted in (("mean_logits", True), ("covariance_logits", not tied)):
             values = torch.empty(len(self.statistics), device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if wanted else None)

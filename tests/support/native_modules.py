@@ -2,11 +2,13 @@
 
 import warnings
 
+import hypothesis
 import numpy as np
 import pytest
 import scipy.linalg
+from hypothesis import strategies as st
 
-from tests.support import oracle
+from tests.support import oracle, random_layers
 from tests.support.hard_inputs import EPSILON, FOR_WRAPPERS, HARMLESS, randn
 from tests.support.oracle import DEFAULT, ESTIMATES, assert_close
 
@@ -20,6 +22,8 @@ class Contract:
     - ``statistics(module)``, ``set_recovery(module, weight, bias)``, and a scope ``float64()``;
     - ``wide``: whether float32 is decomposed in float64.
     """
+
+    examples = 40
 
     def whitener(self, unchanged):
         def whiten(x, dy=None):
@@ -54,6 +58,23 @@ class Contract:
             assert_close(y, stored[f"{method}_y"], 1e-9)
             assert_close(dx, stored[f"{method}_dx"], 1e-9)
             assert_close(held_out, stored[f"{method}_{estimate}_inference"], 1e-9)
+
+    def test_any_settings_run_algorithm_1(self):
+        @hypothesis.settings(max_examples=self.examples)
+        @hypothesis.given(
+            random_layers.generators, st.integers(1, 20), random_layers.batch_settings
+        )
+        def check(rng, features, chosen):
+            module = self.make(features, momentum=0.5, **chosen)
+            random_layers.assert_runs_algorithm_1(
+                rng,
+                features,
+                chosen,
+                train=lambda x, dy: self.run(module, x, dy)[:2],
+                infer=lambda x: self.run(module, x, training=False)[0],
+            )
+
+        check()
 
     @pytest.mark.parametrize("check", FOR_WRAPPERS)
     def test_hard_input(self, check):

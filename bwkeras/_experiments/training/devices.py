@@ -1,7 +1,6 @@
 """Training on every visible GPU, in the precision asked for."""
 
 import importlib
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -10,6 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 from numpy.typing import NDArray
+
+from bwref.internal import has_tf32
 
 POLICIES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
@@ -35,15 +36,12 @@ def resolve(policy: str) -> str:
 
 
 def _has_bfloat16(device: Any) -> bool:
-    """Only NVIDIA's GPUs before Ampere, whose versions are below 8, are taken to lack it."""
     if _BACKEND == "tensorflow":
-        details = map(
-            _framework.config.experimental.get_device_details,
-            _framework.config.get_visible_devices("GPU"),
-        )
-        return all(each.get("compute_capability", (8, 0)) >= (8, 0) for each in details)
+        config = _framework.config
+        details = map(config.experimental.get_device_details, config.get_visible_devices("GPU"))
+        return all(has_tf32(each.get("compute_capability")) for each in details)
     if _BACKEND == "jax":
-        return not re.fullmatch(r"[1-7]\.\d", str(getattr(device, "compute_capability", "")))
+        return has_tf32(getattr(device, "compute_capability", None))
     return bool(_framework.cuda.is_bf16_supported(including_emulation=False))
 
 

@@ -147,6 +147,12 @@ class Namespace:
                 x = self.concat([x, zeros], axis=axis)
         return x
 
+    def broadcast_leading(self, x: Array, shape: Sequence[Any]) -> Array:
+        """``x``, which covers the first axes of ``shape`` as a mask does, in all of it."""
+        for _ in shape[len(x.shape) :]:
+            x = x[..., None]
+        return self.broadcast_to(x, tuple(shape))
+
     def split(self, x: Array, lengths: Sequence[int]) -> list[Array]:
         """Cut the second axis into consecutive parts."""
         parts, start = [], 0

@@ -142,8 +142,7 @@ class FusedPasses:
     def hold(self, x: Array, center: Array | None, mask: Array | None) -> Operands:
         if mask is not None:
             positions = self._shape[: self._axis] + self._shape[self._axis + 1 :]
-            padded = (*mask.shape, *[1] * (len(positions) - mask.ndim))
-            mask = self._xp.broadcast_to(self._xp.reshape(mask, padded), positions)
+            mask = self._xp.broadcast_leading(mask, positions)
         return Operands(self._xp.contiguous(x), mask, center)
 
     def recenter(self, held: Operands, step: Array) -> Operands:

@@ -82,7 +82,7 @@ class Products:
         return shares
 
     def _gather(self, shares: list[Array]) -> Array:
-        """Undo `_deal`."""
+        """Undo `_by_piece`."""
         xp, width = self.xp, self.slabs.size
         if self._last:
             shares[-1] = xp.pad_to(shares[-1], (width,) * len(shares[-1].shape))

@@ -50,9 +50,7 @@ class Samples:
         if mask is None:
             return None
         xp, positions = self.xp, self.shape[: self.axis] + self.shape[self.axis + 1 :]
-        for _ in positions[len(mask.shape) :]:
-            mask = mask[..., None]
-        return xp.reshape(xp.broadcast_to(mask, positions), self._flat_shape(1))
+        return xp.reshape(xp.broadcast_leading(mask, positions), self._flat_shape(1))
 
     def keep(self, flat: Array, mask: Array | None) -> Array:
         """Zero the masked samples, which may hold NaN."""

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 
 from bwref._tools.diagnosis.advice import Candidate, Suggestion
-from bwref._tools.diagnosis.applying import changes, follow
+from bwref._tools.diagnosis.applying import KEPT_EXAMPLES, changes, follow
 from bwref._tools.diagnosis.findings import LayerReport
 from bwref._tools.diagnosis.report import Report
 from bwref._tools.diagnosis.sampling import diagnose, examples_wanted, require_finite

@@ -11,6 +11,9 @@ from bwref._arrays.checks import listing
 from bwref._tools.adapter import Adapter
 from bwref._tools.diagnosis.findings import LayerReport
 
+KEPT_EXAMPLES = 2**14
+"""How many are kept of data that can be read only once, if it is needed more often."""
+
 
 @singledispatch
 def follow(model: Any, reports: Sequence[LayerReport], data: Any, **arguments: Any) -> Any:

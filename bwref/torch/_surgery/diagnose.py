@@ -17,9 +17,6 @@ from bwref.torch._surgery.convert import convert
 from bwref.torch._surgery.data import first_batches, joined
 from bwref.torch._surgery.recalibrate import running_norms
 
-_KEPT_EXAMPLES = 2**14
-"""How many are kept of data that can be read only once, if it is needed more often."""
-
 
 def diagnose(
     module: nn.Module, data: Any, *, batch_size: int, num_batches: int = 16, rng: Any = 0
@@ -117,7 +114,7 @@ def _follow(
     if not changes:
         return tree.rebuilt(module, {})
     if len(changes) > 1 and isinstance(data, Iterator):
-        data = first_batches(module, data, _KEPT_EXAMPLES)
+        data = first_batches(module, data, diagnosis.KEPT_EXAMPLES)
     for (method, size), paths in changes.items():
         module = convert(module, paths, data=data, method=method, group_size=size, **arguments)
     return module

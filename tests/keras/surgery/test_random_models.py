@@ -150,7 +150,7 @@ def attempt(seed):
 @everywhere
 def test_copies_predict_the_same_or_name_a_layer(request):
     # Eagerly, JAX takes seconds for a model. Each backend has seeds of its own.
-    first, count = {"torch": (0, 30), "tensorflow": (1000, 4), "jax": (2000, 1)}[BACKEND]
+    first, count = {"torch": (0, 30), "tensorflow": (1000, 4), "jax": (2000, 3)}[BACKEND]
     count, outcomes = request.config.getoption("models") or count, Counter()
     # `attempt` fails on a refusal that the model gives no cause for. The others do not count.
     for seed in range(first, first + 2 * count + 2):

@@ -21,6 +21,7 @@ def step(module, x, dy, mask):
 
 
 class TestModule(Contract):
+    examples = 6  # JAX compiles every operation anew for each shape.
     wide = False
 
     def float64(self):

@@ -6,8 +6,10 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from hypothesis import given
 from torch import nn
 
+import bwref.torch
 from bwref.torch import (
     GroupWhitening,
     InstanceWhitening,
@@ -16,7 +18,7 @@ from bwref.torch import (
     freeze,
     recalibrate,
 )
-from tests.support import family, oracle
+from tests.support import family, oracle, random_layers
 from tests.support.oracle import DATA, assert_close
 
 MODULES = {
@@ -123,3 +125,13 @@ def test_a_stored_state_dict():
     model.load_state_dict(state)
     y = model(torch.tensor(stored["x"]).movedim(-1, 1)).movedim(1, -1)
     assert_close(y.detach(), stored["y"], 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot (be )?whiten")
+@given(random_layers.generators, random_layers.family_settings)
+def test_any_member_whitens_each_example_as_the_reference_does(rng, member):
+    kind, chosen = member
+    module = getattr(bwref.torch, f"{kind.title()}Whitening")(12, axis=-1, **chosen)
+    random_layers.assert_whitens_each_example(
+        rng, kind, chosen, lambda x: module(torch.tensor(x)).detach().numpy()
+    )
