@@ -169,8 +169,9 @@ class BatchWhitening(nnx.Module):
         is_like_version_0_2 = shrinkage == 0 and not settings.needs_steering
         if not (is_like_version_0_2 and settings.method in stored.METHODS_OF_VERSION_0_1):
             self.method_stamp = nnx.BatchStat(jnp.zeros(_stamp_length(settings.method), like.dtype))
-        if not is_like_version_0_2 and "iterations" in stored.meaning(settings.method, iterations):
-            self.iterations_stamp = nnx.BatchStat(jnp.zeros(iterations, like.dtype))
+        if not is_like_version_0_2:
+            length = stored.meaning(settings.method, iterations).get("iterations", 1)
+            self.iterations_stamp = nnx.BatchStat(jnp.zeros(length, like.dtype))
 
     def __getattr__(self, name: str) -> Any:
         # `covariance` and `whitening` name the running matrices, whatever their key in the state.
@@ -255,7 +256,7 @@ class BatchWhitening(nnx.Module):
             by_length = {_stamp_length(name): name for name in (*METHODS, settings.method)}
             found["method"] = by_length.get(self.method_stamp.shape[-1], "<a registered method>")
         if hasattr(self, "iterations_stamp"):
-            found["iterations"] = self.iterations_stamp.shape[-1]
+            found = stored.meaning(found["method"], self.iterations_stamp.shape[-1])
         stored.require_same(stored.meaning(settings.method, settings.iterations), found)
 
     def _replicas(self) -> Replicas | None:

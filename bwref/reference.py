@@ -44,7 +44,7 @@ def cholesky(Sigma: Array) -> Array:
 
 
 def itn(Sigma: Array, T: int = 5) -> Array:
-    """ItN (Section 3.2.2): T of Newton's steps towards ZCA. Many steps amplify rounding errors."""
+    """ItN, from the paper's reference [16]: T Newton steps towards ZCA. Many amplify rounding."""
     trace = _sum(_diagonal(Sigma))
     N, P = Sigma / trace, _identity(Sigma)
     for _ in range(T):
@@ -98,7 +98,7 @@ def shrink(Sigma: Array, m: float, shrinkage: float | str) -> Array:
 
 
 class Population(NamedTuple):
-    """The running averages of μ as a column, of Σ and of G. A layer keeps only one of the two."""
+    """The running averages of μ as a column, of Σ and of G. A fast layer keeps Σ or G."""
 
     mu: Array
     Sigma: Array
@@ -137,7 +137,7 @@ class BatchWhitening:
     ) -> tuple[Array, Population]:
         """From the batch X (line 1) to the output Y (line 2), and the population after it."""
         if training:  # line 3
-            mu, X = center(X)
+            mu, X = center(X)  # as Section 3 assumes
             Sigma = self.covariance(X)  # line 4
             G = self.phi_1(Sigma)  # line 5
             X_hat = G @ X  # line 6, and Eq. 1
@@ -147,6 +147,7 @@ class BatchWhitening:
                 running_average(population.G, G, self.weight),
             )
         else:  # line 8
+            # The paper counts deriving Ĝ from the average of Σ as a part of φ₂, in line 7.
             G_hat = population.G if self.estimate == "whitening" else self.phi_1(population.Sigma)
             X_hat = G_hat @ (X - population.mu)  # line 9
         return recover(X_hat, W, b), population  # lines 10 and 11
@@ -225,7 +226,7 @@ def bn_backward(Sigma: Array, dG: Array) -> Array:
 
 
 def pca_backward(Sigma: Array, dG: Array) -> Array:
-    """``dΣ = D (F ∘ Dᵀ dD + dΛ) Dᵀ``. ``Fᵢⱼ = 1 / (λⱼ − λᵢ)`` fails at tied eigenvalues."""
+    """``dΣ = D (F ∘ Dᵀ dD + dΛ) Dᵀ``. ``Fᵢⱼ = 1 / (σⱼ − σᵢ)`` fails at tied eigenvalues."""
     (eigenvalues, D), identity = _eigen(Sigma), _identity(Sigma)
     dD = dG.T @ _diag(eigenvalues**-0.5)
     dLambda = _diag(-0.5 * _diagonal(dG @ D) * eigenvalues**-1.5)
@@ -234,7 +235,7 @@ def pca_backward(Sigma: Array, dG: Array) -> Array:
 
 
 def zca_backward(Sigma: Array, dG: Array) -> Array:
-    """``dΣ = D (K ∘ Dᵀ dG D) Dᵀ``, with ``Kᵢⱼ = −1 / (sᵢ sⱼ (sᵢ + sⱼ))`` and ``s = √λ``."""
+    """``dΣ = D (K ∘ Dᵀ dG D) Dᵀ``, with ``Kᵢⱼ = −1 / (sᵢ sⱼ (sᵢ + sⱼ))`` and ``s = √σ``."""
     eigenvalues, D = _eigen(Sigma)
     s_i, s_j = eigenvalues[:, None] ** 0.5, eigenvalues[None, :] ** 0.5
     K = -1 / (s_i * s_j * (s_i + s_j))

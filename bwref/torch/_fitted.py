@@ -1,5 +1,6 @@
 """Modules that whiten by a data set's statistics, and do not train."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -213,7 +214,7 @@ def _has_statistics(module: Any) -> bool | None:
     center = module.center
     if center.is_meta or not torch_private.hold_their_values([center], center.device):
         return None
-    return not center.isnan().any()
+    return not any(map(math.isnan, center.tolist()))  # An export would trace an operation.
 
 
 # Dynamo cannot follow the shared code, so it leaves the next two functions to AOTAutograd.

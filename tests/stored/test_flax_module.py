@@ -14,7 +14,7 @@ from tests.support.oracle import DATA, assert_close
 def test_a_flax_state(name, settings):
     module = bwref.flax.BatchWhitening(10, **settings, rngs=nnx.Rngs(0))
     values = serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
-    assert {*values, "steering", "method_stamp"} == set(nnx.state(module))
+    assert {*values, "steering", "method_stamp", "iterations_stamp"} == set(nnx.state(module))
     nnx.update(module, values)
     assert_close(module(EXPECTED["x"], use_running_average=True), EXPECTED[f"flax-{name}"], 1e-5)
 

@@ -28,6 +28,11 @@ def _isdtype(dtype: Any, kinds: str | tuple[str, ...]) -> bool:
     return any(getattr(dtype, _KINDS[x]) for x in ([kinds] if isinstance(kinds, str) else kinds))
 
 
+def _where(condition: Array, a: Any, b: Any) -> Array:
+    # In a graph, a number that comes first would become float32, whatever the other is.
+    return tf.where(condition, tf.constant(a, b.dtype) if isinstance(a, float) else a, b)
+
+
 def _var(x: Array, correction: int) -> Array:
     count = tf.size(x, tf.int64)
     return tf.math.reduce_variance(x) * tf.cast(count / (count - correction), x.dtype)
@@ -72,7 +77,7 @@ _STANDARD = SimpleNamespace(
     tril=lambda x: tf.linalg.band_part(x, -1, 0),
     unstack=tf.unstack,
     var=_var,
-    where=tf.where,
+    where=_where,
     zeros_like=tf.zeros_like,
 )
 

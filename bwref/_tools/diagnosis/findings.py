@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from array_api_compat import numpy as compat_numpy
 from numpy.typing import NDArray
 
 from bwref._analysis.snd import disturbance
 from bwref._arrays.groups import Groups
-from bwref._arrays.namespaces import Array, namespace_of
+from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._batch.running import estimated_whitening, state_of
 from bwref._matrices.moments import Moments
 from bwref._naming import published_as
@@ -24,7 +25,7 @@ SHIFT_LIMIT = 1.2
 _DROPOUT_LIMIT = 1.1
 """Dropout is blamed for a flagged shift if turning it on changes the variance by this much."""
 
-_xp = namespace_of(np.zeros(()))
+_xp = Namespace(compat_numpy, "cpu")
 
 _STALE_LIMIT = 0.1
 """A share of the output that is flagged, beyond what the sampling error explains."""

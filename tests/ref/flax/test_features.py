@@ -200,7 +200,7 @@ def test_a_mask_may_broadcast_as_for_batch_norm():
 
 
 def test_without_scale_and_bias_there_are_no_parameters():
-    module = maker("itn")(use_scale=False, use_bias=False)
+    module = maker("itn")(use_scale=False, use_bias=False, shrinkage=0)
     assert not nnx.state(module, nnx.Param)
     assert set(nnx.state(module, nnx.BatchStat)) == {"mean", "covariance"}
     assert_close(nnx.jit(called)(module, X), oracle.whiten(X, "itn", iterations=2), 1e-4)

@@ -29,7 +29,7 @@ def test_outputs_and_gradients(rng):
 )
 def test_a_state_loads_only_with_its_method(stored, own):
     source, module = (BatchWhitening(4, method=x, rngs=nnx.Rngs(0)) for x in (stored, own))
-    with pytest.raises(ValueError, match="trained with"):
+    with pytest.raises(ValueError, match=f"method='{stored}'"):
         nnx.merge(nnx.graphdef(module), nnx.state(source))(np.ones((8, 4)))
     with pytest.raises(ValueError, match=f"method='{stored}'"):
         nnx.update(module, nnx.state(source))

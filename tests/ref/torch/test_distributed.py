@@ -67,11 +67,13 @@ def sharded():
     coloring = fsdp.fully_shard(BatchWhitening(7, recovery="coloring", device="meta"), mesh=mesh)
     coloring.to_empty(device="cpu").reset_parameters()
 
-    old = fsdp.fully_shard(BatchWhitening(6), mesh=mesh)
+    old = fsdp.fully_shard(BatchWhitening(6, method="itn"), mesh=mesh)
     state = torch.load(oracle.DATA / "defaults/torch_states.pt")["batch"]
-    set_model_state_dict(old, state, options=StateDictOptions(full_state_dict=True))
+    set_model_state_dict(old, dict(state), options=StateDictOptions(full_state_dict=True))
     new = fsdp.fully_shard(BatchWhitening(6), mesh=mesh)
     set_model_state_dict(new, get_model_state_dict(new))
+    with pytest.raises(RuntimeError, match="method='itn'"):
+        set_model_state_dict(new, dict(state), options=StateDictOptions(full_state_dict=True))
 
     torch.manual_seed(0)
     x = (torch.randn(200, 1) + torch.randn(200, 8) / 20).bfloat16()
@@ -82,7 +84,7 @@ def sharded():
     )
     return {
         "coloring": coloring.weight.full_tensor().detach(),
-        "methods": (old.method, new.method),
+        "means": (old.running_mean, state["running_mean"]),
         "mixed": (x.float(), mixed(x).detach().float(), norm.running_covariance),
     }
 
@@ -147,8 +149,8 @@ def test_a_sharded_coloring_starts_as_the_identity(results):
     assert torch.equal(results[0]["coloring"], torch.eye(7))
 
 
-def test_a_sharded_module_takes_on_the_method_of_an_old_state_only(results):
-    assert [each["methods"] for each in results] == [("itn", "itn-cor")] * 3
+def test_a_sharded_module_with_the_old_method_loads_an_old_state(results):
+    assert [torch.equal(*each["means"]) for each in results] == [True] * 3
 
 
 def test_mixed_precision_leaves_the_statistics_wide(results):

@@ -113,7 +113,7 @@ def test_it_needs_its_framework_and_no_keras(name, extra):
         return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
     assert importing("keras", "tensorflow", *{"torch", "flax"} - {name}).returncode == 0
-    assert importing(name).stderr.endswith(f"pip install 'batch-whitening[{extra}]'\n")
+    assert importing(name).stderr.endswith(f"`pip install '.[{extra}]'`\n")
 
 
 @pytest.mark.parametrize("training", [True, False])
