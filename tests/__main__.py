@@ -78,7 +78,8 @@ WHOLE = [
     Job("tensorflow", "tests bwref bwkeras -tests/keras -tests/cli -tests/ref"),
     Job("tensorflow", "tests/cli"),
     *cut("tensorflow", LAYERS, f"{VALUES} {NUMBERS}", HARD_INPUTS),
-    # As on a GPU. Flax's tests and the other jobs have JAX on the fused passes.
+    # As on a GPU. The other jobs have these backends on the fused passes.
+    Job("tensorflow", f"{VALUES} {NUMBERS} {HARD_INPUTS}", kernels="portable"),
     Job("jax", f"{VALUES} {NUMBERS}", kernels="portable"),
     Job("jax", f"{HARD_INPUTS} {LAYERS}/test_on_jax.py", kernels="portable"),
     Job("torch", FUSED),

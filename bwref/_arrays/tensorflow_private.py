@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, execute, forwardprop_util, record
+from tensorflow.python.framework import op_def_library
 from tensorflow.python.ops import control_flow_switch_case, control_flow_util
 from tensorflow.python.saved_model import save_context
 
@@ -41,6 +42,23 @@ def xla_dot(a: Any, b: Any) -> Any:
     )
 
 
+def run_op(name: str, code: Any, layout: Any, operands: Sequence[Any], results: int) -> Any:
+    """The op of the fused passes, which has no Python wrapper. Nothing records its gradient."""
+    if not tf.executing_eagerly():
+        inputs = {"code": code, "layout": layout, "operands": operands}
+        return op_def_library.apply_op(name, **inputs, N=results)
+    attributes = ("T", [x.dtype.as_datatype_enum for x in operands], "N", results)
+    arguments = ([code, layout, *operands], attributes, context.context())
+    return execute.execute(name.encode(), results, *arguments)
+
+
+def has_remote_devices() -> bool:
+    return context.context().get_server_def() is not None
+
+
+stop_recording = record.stop_recording
+
+
 def may_be_recording() -> bool:
     """Whether a gradient tape may be recording."""
     return bool(record.could_possibly_record())
@@ -48,6 +66,11 @@ def may_be_recording() -> bool:
 
 def is_on_a_tape(tensors: Sequence[Any]) -> bool:
     return bool(record.should_record_backprop(tensors))
+
+
+def has_tangents(tensors: Sequence[Any]) -> bool:
+    """Whether a ``ForwardAccumulator`` follows any. It hides from a new tape what it runs."""
+    return bool(forwardprop_util.pack_tangents(tensors)[1])
 
 
 def is_saving() -> bool:

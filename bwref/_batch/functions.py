@@ -198,11 +198,12 @@ class Kernels(NamedTuple):
 def kernels(x: Any = None, *, axis: int = -1, group_size: int | None = 64) -> Kernels:
     """Which code would whiten a batch like ``x``, and why. ``BWREF_KERNELS`` forces a choice.
 
-    The fused kernels run on PyTorch's or XLA's own threads, and for NumPy on as many as its BLAS
-    has. Their results do not depend on the number. They keep the input and no copy, so PyTorch
-    refuses a backward pass if it was changed in place, as it does for its own batch norm. The
-    Triton kernels compile during the first step. With channels first, they take only maps whose
-    positions are a multiple of 16, so not 14 × 14. A compiled step keeps the choice of its trace.
+    The fused kernels run on PyTorch's or XLA's own threads. Otherwise they start as many as
+    TensorFlow gives one op, or as NumPy's BLAS has. Their results do not depend on the number. They
+    keep the input and no copy, so PyTorch refuses a backward pass if it was changed in place, as it
+    does for its own batch norm. The Triton kernels compile during the first step. With channels
+    first, they take only maps whose positions are a multiple of 16, so not 14 × 14. A compiled step
+    keeps the choice of its trace.
 
     Args:
         x: An array of any library, whose values are not read. By default, float32 images in NumPy.

@@ -97,28 +97,24 @@ class MovingAverage:
         If the ``replicas`` each whitened their own batch, all take the same step, towards the
         average of their statistics weighted by their numbers of samples.
         """
-        own = None if self._settings.synchronized else replicas
-        xp, momentum, move = self._xp, self._settings.momentum, self._move
-        if xp.engine == "xla" and not isinstance(momentum, str):
-            # As a constant, each value of a schedule would be compiled anew, and then kept.
-            move = partial(self._move_by_given_momentum, xp.array_like(momentum, batch.mean))
-        new: State = move(*self._arguments(state, batch, own))[0]
-        return new
+        return self.moved(state, batch, replicas)[0]
 
-    def update_and_count(
-        self, state: State, batch: Statistics, seen: Array, *, cumulative: bool
+    def moved(
+        self,
+        state: State,
+        batch: Statistics,
+        replicas: Replicas | None = None,
+        momentum: Any = None,
     ) -> tuple[State, Array]:
-        """`update` for a layer that has counted ``seen`` usable batches, and the new count.
-
-        A ``cumulative`` average weighs them all alike, in place of the settings' momentum.
-        """
-        xp, arguments = self._xp, self._arguments(state, batch, None)
-        if cumulative:
-            before = xp.cast(seen, batch.mean.dtype)
-            state, moved = self._move_by_given_momentum(before / (before + 1), *arguments)
-        else:
-            state, moved = self._move(*arguments)
-        return state, seen + xp.cast(moved, seen.dtype)
+        """`update`, and 1 if the batch was usable. An array as ``momentum`` replaces the usual."""
+        xp, usual = self._xp, self._settings.momentum
+        if momentum is None and xp.engine == "xla" and not isinstance(usual, str):
+            # As a constant, each value of a schedule would be compiled anew, and then kept.
+            momentum = xp.array_like(usual, batch.mean)
+        move = self._move if momentum is None else partial(self._move_by_given_momentum, momentum)
+        own = None if self._settings.synchronized else replicas
+        result: tuple[State, Array] = move(*self._arguments(state, batch, own))
+        return result
 
     def _arguments(
         self, state: State, batch: Statistics, replicas: Replicas | None

@@ -10,7 +10,7 @@ from bwref._arrays.namespaces import Array, Namespace
 _SAMPLES_PER_FEATURE = 4
 """With this many for each feature of a group, ``"auto"`` keeps half of each correlation."""
 
-_FEW_SAMPLES = 8
+_FEW_SAMPLES = 8.0
 """Below this, batch norm itself differs much between training and inference, so less is kept."""
 
 

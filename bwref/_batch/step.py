@@ -31,6 +31,7 @@ from typing import Any, NamedTuple
 
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace
+from bwref._arrays.nests import unflatten
 from bwref._arrays.replicas import Replicas
 from bwref._batch.recovery import blocks_of, combine, combine_backward
 from bwref._batch.running import (
@@ -45,7 +46,7 @@ from bwref._batch.settings import Settings, check_mask
 from bwref._batch.shrinkage import shrunk
 from bwref._matrices.moments import Moments, SplitMoments, across_replicas, divisor
 from bwref._matrices.solve import tolerates_half_precision, whiten_groups, whiten_groups_backward
-from bwref._passes import SWITCH, Held, choose
+from bwref._passes import SWITCH, ChainedStep, Choice, Held, chain_step, choose
 
 _MOST_PLANS = 512
 _plans: dict[Any, "Plan"] = {}
@@ -65,9 +66,10 @@ def train(
 
     The framework differentiates the output by the analytic backward pass.
     """
-    plan = plan_for(xp, settings, x, weight, bias, mask, state, own_gradient=True)
-    y, statistics = xp.run_step(partial(plan.train, replicas=replicas), x, weight, bias, mask)
-    return y, plan.average.update(state, statistics, replicas)
+    wide = widened_for_kernels(xp, settings, x)
+    plan = plan_for(xp, settings, wide, weight, bias, mask, state, own_gradient=True)
+    y, state, _ = plan.train_and_average(wide, weight, bias, mask, state, replicas)
+    return xp.cast(y, x.dtype), state
 
 
 def whiten_batch(
@@ -111,6 +113,15 @@ def measure(xp: Namespace, settings: Settings, x: Array, mask: Array | None = No
     return xp.run_step(lambda x, mask: (None, passes.measure(x, mask)[0].joined()), x, mask)[1]
 
 
+def widened_for_kernels(xp: Namespace, settings: Settings, x: Array) -> Array:
+    """``x`` in float32 if it is in half precision, and only that keeps it from the C++ kernels."""
+    if x.dtype not in xp.half_types:
+        return x
+    size, needs_each_op = settings.groups(x.shape).size, xp.recorded_by(x) == "tracer"
+    choice = choose(xp, x, xp.float32, size, axis=settings.axis, needs_each_op=needs_each_op)
+    return xp.cast(x, xp.float32) if choice.name.startswith("cpu") else x
+
+
 def plan_for(
     xp: Namespace,
     settings: Settings,
@@ -144,12 +155,28 @@ def plan_for(
     # A kernel trusts its operands' types, so a variable in any other than float32 decides.
     variables = [each for each in (weight, bias, *(state or ())) if each is not None]
     dtype = next((each.dtype for each in variables if each.dtype != xp.float32), x.dtype)
-    plan = Plan(xp, settings, x, weight, dtype, needs_each_op=needs_each_op)
+    plan = _new_plan(xp, settings, x, weight, dtype, needs_each_op=needs_each_op)
     if key:
         if len(_plans) >= _MOST_PLANS:  # as when every batch has another length
             _plans.clear()
         _plans[key] = plan
     return plan
+
+
+def _new_plan(
+    xp: Namespace, settings: Settings, x: Array, weight: Any, dtype: Any, *, needs_each_op: bool
+) -> "Plan":
+    """Choose the kernels. ``dtype`` and ``needs_each_op`` are for `choose`."""
+    groups, pick = settings.groups(x.shape), partial(choose, xp, x, needs_each_op=needs_each_op)
+    width, narrow = blocks_of(groups, weight).size, tolerates_half_precision(settings)
+    choice = pick(dtype, width, axis=settings.axis, narrow=narrow)
+    # The small matrices of a half-precision batch are in float32, and so can still be fused.
+    for_small = pick(xp.float32 if dtype in xp.half_types else dtype, groups.size)
+    # PyTorch cannot see into a kernel, so its second derivatives need a plan without any.
+    runner, plain = choice.runner or for_small.runner, None
+    if runner and not (runner.is_differentiable or needs_each_op):
+        plain = _new_plan(xp, settings, x, weight, dtype, needs_each_op=True)
+    return Plan(xp, settings, x, weight, choice, for_small, plain)
 
 
 class Matrices(NamedTuple):
@@ -173,8 +200,8 @@ class Saved(NamedTuple):
 class Plan:
     """Whitening and recovery for batches like ``x`` and weights like ``weight``.
 
-    It never changes and keeps no array, so all layers of one kind share it. The arguments of its
-    methods are those of `train`. ``dtype`` and ``needs_each_op`` are for `choose`.
+    It keeps no array, so all layers of one kind share it. The arguments of its
+    methods are those of `train`. ``choice`` runs the passes, and ``for_small`` the work between.
 
     Attributes:
         passes: The four passes over the activations.
@@ -187,28 +214,13 @@ class Plan:
         settings: Settings,
         x: Array,
         weight: Array | None,
-        dtype: Any,
-        *,
-        needs_each_op: bool,
+        choice: Choice,
+        for_small: Choice,
+        without_kernels: "Plan | None" = None,
     ) -> None:
-        self._xp, self._settings = xp, settings
+        self._xp, self._settings, self._without_kernels = xp, settings, without_kernels
         self.groups = groups = settings.groups(x.shape)
-        blocks = blocks_of(groups, weight)
-        narrow = tolerates_half_precision(settings)
-        choice = choose(
-            xp,
-            x,
-            dtype,
-            blocks.size,
-            axis=settings.axis,
-            needs_each_op=needs_each_op,
-            narrow=narrow,
-        )
-        self.passes = choice.passes(xp, x, settings.axis, groups, blocks)
-
-        # The small matrices of a half-precision batch are in float32, and so can still be fused.
-        wide = xp.float32 if dtype in xp.half_types else dtype
-        for_small = choose(xp, x, wide, groups.size, needs_each_op=needs_each_op)
+        self.passes = choice.passes(xp, x, settings.axis, groups, blocks_of(groups, weight))
         small = partial(for_small.small_function, xp, groups)
         # With no momentum in them, these two need no new recording when it follows a schedule.
         without_momentum = replace(settings, momentum=0)
@@ -216,11 +228,10 @@ class Plan:
         self._matrix_gradients = small(matrix_gradients, without_momentum)
         self.average = MovingAverage(xp, settings, small)
 
-        # PyTorch cannot see into a kernel, so its second derivatives need a plan without any.
-        self._without_kernels = None
-        self._holds_input = choice.runner is not None
-        if not needs_each_op and (choice.runner or for_small.runner):
-            self._without_kernels = Plan(xp, settings, x, weight, dtype, needs_each_op=True)
+        self._runner = runner = choice.runner
+        can_chain = runner and runner.takes_chains and groups.size > 1 and 0 not in tuple(x.shape)
+        self._untried_runner = runner if can_chain else None
+        self._chained_step: ChainedStep | None = None
 
     def train(
         self,
@@ -235,11 +246,52 @@ class Plan:
         saved, statistics = self.prepare(x, weight, bias, mask, replicas)
 
         def gradients(dy: Array, saved: Saved) -> tuple[Array, ...]:
-            return tuple([each for each in self.backward(dy, saved, replicas) if each is not None])
+            return _present(self.backward(dy, saved, replicas))
 
-        primals = tuple([each for each in (x, weight, bias) if each is not None])
-        y = self._xp.with_gradient(self.output, gradients, primals, saved)
+        y = self._xp.with_gradient(self.output, gradients, _present((x, weight, bias)), saved)
         return self._xp.always_reached(y) if replicas else y, statistics
+
+    def train_and_average(
+        self,
+        x: Array,
+        weight: Array | None,
+        bias: Array | None,
+        mask: Array | None,
+        state: State,
+        replicas: Replicas | None = None,
+        momentum: Array | None = None,
+    ) -> tuple[Array, State, Array]:
+        """`train`, and what `MovingAverage.moved` makes of its statistics."""
+        xp, plain = self._xp, self._without_kernels
+        is_simple = mask is None and momentum is None and not replicas
+        if not (chained := is_simple and self._chained((x, weight, bias), state)):
+            y, statistics = xp.run_step(
+                partial(self.train, replicas=replicas), x, weight, bias, mask
+            )
+            return y, *self.average.moved(state, statistics, replicas, momentum)
+
+        has_weight, has_bias = weight is not None, bias is not None
+
+        def gradients(dy: Array, saved: tuple[Array, ...]) -> tuple[Array, ...]:
+            if not plain or xp.recorded_by((dy, saved)) == "nothing":
+                return chained.backward(*saved, dy)[:-1]
+            primals = saved[0], saved[1] if has_weight else None, saved[-2] if has_bias else None
+            return _present(plain.backward(dy, plain.prepare(*primals)[0]))
+
+        primals = _present((xp.contiguous(x), weight, bias))
+        *outputs, packed = chained.forward(*primals, *state)
+        # The gradient's rule outlives the step, so it must not keep the output alive.
+        y = xp.with_gradient(lambda _: outputs.pop(0), gradients, primals, (*primals, packed))
+        result: tuple[Array, State, Array] = unflatten(chained.structure, [y, *outputs])
+        return result
+
+    def _chained(self, primals: tuple[Any, ...], state: State) -> ChainedStep | None:
+        """The step as one kernel forward and one backward, unless it needs more than kernels."""
+        if runner := self._untried_runner:
+            layout, step = (self.groups, self._settings.axis), (_whole_step, self._settings)
+            self._chained_step = chain_step(runner, *layout, *step, primals, state)
+            self._untried_runner = None
+        return self._chained_step
 
     def prepare(
         self,
@@ -286,7 +338,7 @@ class Plan:
     def _prepared_again(self, plain: "Plan", saved: Saved, replicas: Replicas | None) -> Saved:
         """``saved`` by the ``plain`` plan, so that the framework knows how it came from x."""
         held, moments, _, weight, bias = saved
-        if self._holds_input:
+        if self._runner:
             return plain.prepare(held.x, weight, bias, held.mask, replicas)[0]
         return saved._replace(matrices=plain._matrices_from(moments, weight)[-1])
 
@@ -302,6 +354,20 @@ class Plan:
         """Whiten by given statistics."""
         combined = combine(self._xp, self.groups, whitening, weight)
         return self.passes.apply(self.passes.hold(x, mean, mask), combined, bias)
+
+
+def _present(arrays: tuple[Array | None, ...]) -> tuple[Array, ...]:
+    return tuple([each for each in arrays if each is not None])
+
+
+def _whole_step(
+    linker: Any, settings: Settings, x: Array, weight: Any, bias: Any, state: State
+) -> tuple[Any, Any]:
+    """`Plan.train_and_average` and its backward pass, for `chain_step` to record."""
+    plan = Plan(linker, settings, x, weight, linker, linker)
+    saved, statistics = plan.prepare(x, weight, bias)
+    outputs = (plan.output(saved), *plan.average.moved(state, statistics))
+    return outputs, lambda dy: plan.backward(dy, saved)
 
 
 def matrices_from(

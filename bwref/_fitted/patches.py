@@ -25,6 +25,9 @@ from bwref._fitted.transform import WhiteningTransform, from_summary
 Pair = tuple[int, int]
 """A number for the height, and one for the width."""
 
+_TOLERATES_TF32 = 0.01
+"""From this shrinkage on, no gain exceeds 10, so the product may round as a convolution's does."""
+
 
 def check_pair(name: str, value: Any, least: int = 1) -> Pair:
     """One integer for both sides, or one for each."""
@@ -139,11 +142,13 @@ class Patches:
         outputs = self.outputs(int(center.shape[0]))
         matrix = xp.reshape(kernel, (outputs, outputs))
         images, height, width, _ = self._to_last(xp.shape(patches))
+        # Without TF32, some libraries would need the activations in float64.
+        multiply = xp.product if xp.tf32 and self.shrinkage >= _TOLERATES_TF32 else xp.multi_dot
         if self.channels_first:  # Moving the channels would take longer than the product.
             planes = xp.reshape(patches, (images, outputs, height * width))
-            y = xp.multi_dot(xp.matrix_transpose(matrix), planes) + bias[:, None]
+            y = multiply(xp.matrix_transpose(matrix), planes) + bias[:, None]
         else:
-            y = xp.multi_dot(xp.reshape(patches, (-1, outputs)), matrix) + bias
+            y = multiply(xp.reshape(patches, (-1, outputs)), matrix) + bias
         return xp.reshape(y, self._from_last((images, height, width, outputs)))
 
     def centered(self, xp: Namespace, images: Array, center: Array) -> Array:

@@ -17,6 +17,9 @@ the ridge must bound is the noise from rounding G, whose variance is at most δ�
 _RESCUE = 1024
 """How many times the relative ridge is added to a group that is indefinite despite it."""
 
+_SQUARINGS = 48
+"""So many tell an eigenvalue of 1 + 1e-13 from 1, and float64 can tell little more."""
+
 
 def relative_ridge(xp: Namespace, covariance: Array, *, tf32: bool = False) -> float:
     """The share of each variance that covers the rounding errors in a group's covariance."""
@@ -43,14 +46,27 @@ def add_ridge(
     return ridged, 1 + share * diagonal * xp.cast(uses_relative, covariance.dtype)
 
 
-def rescue(xp: Namespace, covariance: Array) -> tuple[Array, Array]:
+def rescue(xp: Namespace, covariance: Array, by_products: bool) -> tuple[Array, Array]:
     """Finite covariances made definite, and the factor by which each entry grew."""
     # Over many samples of few distinct values, rounding errors add up instead of cancelling.
     share, identity = relative_ridge(xp, covariance), xp.identity(covariance.shape[-1], covariance)
     trial = xp.widen(xp.stop_gradient(covariance) * (1 - 0.5 * share * identity))
-    failed = xp.cast(~xp.is_definite(trial)[..., None, None], covariance.dtype)
+    is_definite = _is_definite_by_products(xp, trial) if by_products else xp.is_definite(trial)
+    failed = xp.cast(~is_definite[..., None, None], covariance.dtype)
     boost = 1 + _RESCUE * share * failed * identity
     return covariance * boost, boost
+
+
+def _is_definite_by_products(xp: Namespace, matrices: Array) -> Array:
+    """With R the correlations of g features, the powers of ``I − R / g`` grow only if R is not."""
+    size, gains = matrices.shape[-1], 1 / xp.sqrt(xp.diagonal(matrices))
+    power = (
+        xp.identity(size, matrices) - matrices * gains[..., :, None] * gains[..., None, :] / size
+    )
+    for _ in range(_SQUARINGS):
+        power = xp.multi_dot(power, power)
+    is_bounded: Array = xp.sum(xp.diagonal(power), axis=-1) < size  # An overflow fails too.
+    return is_bounded
 
 
 def is_not_covariance(xp: Namespace, matrices: Array) -> Array:

@@ -86,7 +86,8 @@ def _run_method(
     if method.needs_definite(iterations):
         # What a decomposition does with NaN depends on the framework, so it never sees one.
         covariance = xp.where(finite, covariance, xp.identity(covariance.shape[-1], covariance))
-        covariance, boost = rescue(xp, covariance)
+        only_multiplies = method.can_avoid_solvers and xp.avoids_eigh(covariance.shape[-1])
+        covariance, boost = rescue(xp, covariance, only_multiplies and xp.has_slow_cholesky)
     whitening, saved = method.forward(xp, covariance, iterations)
     whitening = xp.where(finite, xp.cast(whitening, covariance.dtype), math.nan)
     return Solved(covariance, whitening, saved), boost

@@ -13,12 +13,22 @@ import array_api_compat
 
 from bwref._arrays.checks import check_choice
 from bwref._arrays.groups import Groups
-from bwref._arrays.namespaces import Array, Namespace
-from bwref._passes.fused import FusedPasses, Runner, SmallFunction
+from bwref._arrays.namespaces import Array, Namespace, is_tensorflow_tensor
+from bwref._passes.fused import ChainedStep, FusedPasses, Runner, SmallFunction, chain_step
 from bwref._passes.portable import PortablePasses
 from bwref._passes.protocol import Held, Passes, Unavailable
 
-__all__ = ["SWITCH", "Held", "Passes", "choose", "for_examples", "select"]
+__all__ = [
+    "SWITCH",
+    "ChainedStep",
+    "Choice",
+    "Held",
+    "Passes",
+    "chain_step",
+    "choose",
+    "for_examples",
+    "select",
+]
 
 SWITCH = "BWREF_KERNELS"
 """The environment variable that forces a choice."""
@@ -88,6 +98,8 @@ def choose(
     if needs_each_op and array_api_compat.is_torch_array(x):
         # On JAX a kernel is a primitive, which the framework sees like any other operation.
         found = "PyTorch is exporting, tracing or transforming, or this is no plain tensor"
+    elif needs_each_op and is_tensorflow_tensor(x):
+        found = "TensorFlow is saving, compiling with XLA or in forward mode, or this is inference"
     elif kind == "triton":
         from bwref._passes import triton
 

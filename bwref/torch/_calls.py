@@ -115,14 +115,19 @@ def train(
     batch = Batch(attributes, x, mask, own.mean)
     weight, bias, *statistics = batch.cast(*own[:-1])
     state = None if own.seen is None else state_from(*statistics)
-    arrays = (batch.x, weight, bias, batch.mask)
+    arrays = (step.widened_for_kernels(batch.xp, batch.settings, batch.x), weight, bias, batch.mask)
     plan = plan_for(batch.xp, batch.settings, *arrays, state, own_gradient=True)
-    y, measured = plan.train(*arrays, replicas)
     if state is None or own.seen is None:
-        return (batch.result(y),)
-    cumulative = attributes.momentum is None
-    state, seen = plan.average.update_and_count(state, measured, own.seen, cumulative=cumulative)
-    return batch.result(y), *state, seen
+        return (batch.result(plan.train(*arrays, replicas)[0]),)
+    # Unlike in Keras, a process that is not synchronized gets no `replicas`, and averages alone.
+    momentum = cumulative_momentum(attributes, own.seen, batch.dtype)
+    y, state, moved = plan.train_and_average(*arrays, state, replicas, momentum)
+    return batch.result(y), *state, own.seen + batch.xp.cast(moved, own.seen.dtype)
+
+
+def cumulative_momentum(attributes: Attributes, seen: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """What weighs all batches alike after ``seen`` of them, if the module has no momentum."""
+    return seen.to(dtype) / (seen + 1) if attributes.momentum is None else None
 
 
 def infer(

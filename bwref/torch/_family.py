@@ -16,7 +16,7 @@ from bwref._matrices.methods import canonical_name
 from bwref._naming import published_as
 from bwref._variants import group, instance, switchable
 from bwref.torch._base import RunningNorm, WhiteningModule
-from bwref.torch._calls import Attributes, Batch, checked, settings_of, wide
+from bwref.torch._calls import Attributes, Batch, checked, cumulative_momentum, settings_of, wide
 
 
 class PerExampleWhitening(WhiteningModule):
@@ -282,6 +282,6 @@ def _whiten_switchable(
     )
     if statistics is None or seen is None:
         return (batch.result(y),)
-    average, cumulative = MovingAverage(xp, settings), given.momentum is None
-    state, seen = average.update_and_count(state, statistics, seen, cumulative=cumulative)
-    return batch.result(y), *state, seen
+    momentum = cumulative_momentum(given, seen, batch.dtype)
+    state, moved = MovingAverage(xp, settings).moved(state, statistics, momentum=momentum)
+    return batch.result(y), *state, seen + xp.cast(moved, seen.dtype)

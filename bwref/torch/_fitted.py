@@ -185,7 +185,8 @@ class PatchWhitening(_FittedModule):
                 )
             if found and not torch.compiler.is_compiling():
                 self._is_adapted = True
-        return _apply_patches((self.kernel_size, self.stride, self.padding), x, weights)
+        settings = (self.kernel_size, self.stride, self.padding, self.method, self.shrinkage)
+        return _apply_patches(settings, x, weights)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         # An export lists the modules while their buffers still have values.
@@ -230,8 +231,10 @@ def _apply_transform(layouts: tuple[Any, ...], x: Tensor, weights: Sequence[Tens
 
 
 @torch.compiler.allow_in_graph
-def _apply_patches(geometry: tuple[Any, Any, Any], x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    patches, xp = Patches(*geometry, channels_first=True), namespace_of(x)
+def _apply_patches(settings: tuple[Any, ...], x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    size, stride, padding, method, shrinkage = settings
+    shrinkage = float(shrinkage)  # A compiler may have made a symbol of it.
+    patches, xp = Patches(size, stride, padding, method, shrinkage, True), namespace_of(x)
     center, kernel, bias = weights
     y: Tensor
     if x.ndim == 4 and torch_private.convolves_exactly(x):  # The product takes twice as long.

@@ -103,5 +103,7 @@ def test_integers_become_the_default_floating_point_of_their_device(rng):
         usual = array_api_strict.asarray(0.0, device=device).dtype
         for y in (bwref.whiten(x, "zca", epsilon=0), bwref.fit_whitening(x).apply(x)):
             assert (y.dtype, y.device) == (usual, device)
-            y = y.to_device(devices[0])
-            assert_close(np.asarray(y), oracle.whiten(values, "zca", epsilon=0), 1e-5)
+            entries = [float(y[index]) for index in np.ndindex(values.shape)]
+            assert_close(
+                np.reshape(entries, values.shape), oracle.whiten(values, "zca", epsilon=0), 1e-5
+            )

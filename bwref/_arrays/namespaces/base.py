@@ -16,6 +16,9 @@ T = TypeVar("T")
 Engine = Literal["eager", "graph", "xla"]
 Recorder = Literal["nothing", "autograd", "tracer"]
 
+_BLOCKS, _LEAST_ROWS = 256, 512
+"""How many blocks of threads fill a large GPU, and how many rows are worth one of them."""
+
 
 class Array(Protocol):
     """An array of any supported library.
@@ -62,12 +65,14 @@ class Namespace:
     Attributes:
         engine: What runs the operations: each by itself, TensorFlow's graph executor, or XLA.
         accelerated: Whether the step should be laid out for a GPU or TPU.
-        compiling: Whether ``torch.compile`` is recording the step. It records kernels too.
+        compiling: Whether ``torch.compile`` or ``tf.function`` is recording the step, kernels too.
         half_types: The library's float16 and bfloat16, or none if it cannot multiply them.
         tf32: Whether `product` and `gram` round float32 operands to TensorFloat-32's ten bits.
         custom_gradients: Whether `with_gradient` can attach a rule. Some graphs cannot use one.
         differentiates: Whether the library has automatic differentiation, which `pull_back` needs.
         has_slow_eigh: Whether `eigh` makes the host wait for a device, or is a loop of rotations.
+        has_slow_cholesky: Whether `is_definite` makes the host wait for a device.
+        splits_long_sums: Whether `gram` must share out its rows to keep a GPU busy, as XLA does.
     """
 
     engine: Engine = "eager"
@@ -78,6 +83,8 @@ class Namespace:
     custom_gradients = True
     differentiates = False
     has_slow_eigh = False
+    has_slow_cholesky = False
+    splits_long_sums = False
 
     # These parts of the standard are not functions that return one array.
     float32: Any
@@ -244,6 +251,26 @@ class Namespace:
 
     def gram(self, a: Array, b: Array) -> Array:
         """``aᵀ b``, in float32 if the operands are in half precision."""
+        if not (self.splits_long_sums and len(a.shape) == 3):
+            return self._gram(a, b)
+        # A batched product gives each matrix one block of threads, however many rows it sums. So
+        # the rows are shared out among more matrices.
+        count, rows, _ = self.shape(a)
+        shares = -(-_BLOCKS // count) if isinstance(count, int) else 1
+        shares = min(shares, rows // _LEAST_ROWS) if isinstance(rows, int) else shares
+        if shares < 2:
+            return self._gram(a, b)
+        even = rows - rows % shares
+        total = self._gram_in_shares(a[:, :even, :], b[:, :even, :], shares)
+        is_even = isinstance(rows, int) and even == rows
+        return total if is_even else total + self._gram(a[:, even:, :], b[:, even:, :])
+
+    def _gram_in_shares(self, a: Array, b: Array, shares: int) -> Array:
+        count, rows, _ = self.shape(a)
+        a, b = (self.reshape(x, (count, shares, rows // shares, x.shape[-1])) for x in (a, b))
+        return self.sum(self._gram(a, b), axis=1)
+
+    def _gram(self, a: Array, b: Array) -> Array:
         a, b = self._summable(a, b)
         return self.product(self.matrix_transpose(a), b)
 

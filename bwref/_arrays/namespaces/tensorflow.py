@@ -88,7 +88,7 @@ class TensorFlowNamespace(Namespace):
 
     def __init__(self, *, exact: bool = False) -> None:
         super().__init__(_STANDARD)
-        traced = tf.inside_function()
+        self.compiling = traced = tf.inside_function()
         # Eager calls are laid out as a graph's are, so that both round alike.
         self.engine = "xla" if traced and private.in_xla() else "graph"
         self.custom_gradients = not (traced and private.saving_without_custom_gradients())
@@ -99,7 +99,9 @@ class TensorFlowNamespace(Namespace):
         on_tpu = isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy)
         on_tpu = on_tpu or bool(tf.config.get_visible_devices("TPU"))
         self.accelerated = (self._on_gpu or on_tpu) and not exact
-        self.has_slow_eigh = self.engine == "xla" or (self._on_gpu and self.accelerated)
+        calls_cuda = self._on_gpu and self.accelerated and self.engine != "xla"
+        self.has_slow_cholesky = self.splits_long_sums = calls_cuda
+        self.has_slow_eigh = self.engine == "xla" or calls_cuda
         self._uses_xla_dot = self.engine == "xla" and self.custom_gradients
         # A TPU multiplies float32 in bfloat16 unless a product asks for more.
         self._rounds_to_bfloat16 = reduced and on_tpu
@@ -109,9 +111,12 @@ class TensorFlowNamespace(Namespace):
         return TensorFlowNamespace(exact=True)
 
     def recorded_by(self, arrays: Any) -> Recorder:
-        if not tf.executing_eagerly():
+        if private.has_tangents(tensors := flatten(arrays)[0]):
             return "tracer"
-        return "autograd" if private.is_on_a_tape(flatten(arrays)[0]) else "nothing"
+        if not tf.executing_eagerly():  # Any graph may be differentiated later.
+            is_plain = self.compiling and self.engine != "xla" and not private.is_saving()
+            return "autograd" if is_plain else "tracer"
+        return "autograd" if private.is_on_a_tape(tensors) else "nothing"
 
     def shape(self, x: Array) -> tuple[Any, ...]:
         if x.shape.is_fully_defined():
@@ -208,7 +213,7 @@ class TensorFlowNamespace(Namespace):
     def product(self, a: Array, b: Array) -> Array:
         return _xla_dot(a, b) if self._needs_xla_dot(a) else a @ b
 
-    def gram(self, a: Array, b: Array) -> Array:
+    def _gram(self, a: Array, b: Array) -> Array:
         if self._needs_xla_dot(a):
             return _xla_dot(self.matrix_transpose(a), b)
         return tf.matmul(*self._summable(a, b), transpose_a=True)

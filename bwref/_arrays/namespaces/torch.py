@@ -16,9 +16,6 @@ from bwref._arrays.nests import Structure, flatten, unflatten
 
 Array = Any  # In here an array is the framework's own, with whatever else that offers.
 
-_BLOCKS, _LEAST_ROWS = 256, 512
-"""How many blocks of threads fill a large GPU, and how many rows are worth one of them."""
-
 
 @dataclass(frozen=True)
 class _Rule:
@@ -117,6 +114,7 @@ class TorchNamespace(Namespace):
         # TorchScript and an exported program cannot hold a Python function, and the rules are for
         # reverse mode only.
         self.custom_gradients = not (exported or torch_private.in_forward_mode())
+        self.splits_long_sums = self.accelerated and self.custom_gradients
 
     def recorded_by(self, arrays: Any) -> Recorder:
         tensors = flatten(arrays)[0]
@@ -211,23 +209,13 @@ class TorchNamespace(Namespace):
         with self._without_autocast():
             return a @ b
 
-    def gram(self, a: Array, b: Array) -> Array:
-        rows = a.shape[-2]
-        on_gpu = self.accelerated and self.custom_gradients
-        if not (on_gpu and a.ndim == 3 and isinstance(rows, int) and rows >= 2 * _LEAST_ROWS):
-            return super().gram(a, b)
-        # A batched product gives each matrix one block of threads, however many rows it sums. So
-        # the rows are shared out among more matrices. Taking every n-th row needs no copy.
-        shares = min(rows // _LEAST_ROWS, -(-_BLOCKS // len(a)))
-        even = rows - rows % shares
-
+    def _gram_in_shares(self, a: Array, b: Array, shares: int) -> Array:
         def shared_out(x: Array) -> Array:
-            by_row = x[:, :even].transpose(0, 1)
-            return by_row.reshape(even // shares, -1, x.shape[-1]).transpose(0, 1)
+            # The stack is a view of whole rows. Taking every n-th of those needs no copy.
+            return x.transpose(0, 1).reshape(x.shape[1] // shares, -1, x.shape[-1]).transpose(0, 1)
 
-        partial_sums: Array = super().gram(shared_out(a), shared_out(b))
-        total = partial_sums.unflatten(0, (shares, -1)).sum(0)
-        return total if even == rows else total + super().gram(a[:, even:], b[:, even:])
+        partial_sums: Array = self._gram(shared_out(a), shared_out(b))
+        return partial_sums.unflatten(0, (shares, -1)).sum(0)
 
     def affine(self, terms: Sequence[tuple[Array, Array]], bias: Array | None) -> Array:
         (a, b), *others = terms

@@ -19,6 +19,7 @@ class Method:
             below zero would break the method.
         diagonal: Whether G depends on the variances alone, so that groups make no difference.
         needs_autodiff: Whether ``backward`` needs a library that can differentiate.
+        can_avoid_solvers: Whether it only multiplies where `Namespace.avoids_eigh`.
     """
 
     forward: Callable[[Namespace, Array, int], tuple[Array, Any]]
@@ -26,3 +27,4 @@ class Method:
     needs_definite: Callable[[int], bool] = lambda iterations: True
     diagonal: bool = False
     needs_autodiff: bool = False
+    can_avoid_solvers: bool = False

@@ -13,6 +13,7 @@ the fewest kernels for on a GPU.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from bwref._arrays.namespaces import Array, Namespace
@@ -126,8 +127,6 @@ def backward_at_fixed_trace(xp: Namespace, d_whitening: Array, saved: Steps) -> 
     return _steps_backward(xp, d_whitening, saved, [1] * len(saved.factors))
 
 
-METHOD = Method(forward, backward, needs_definite=_amplifies_rounding)
-AT_FIXED_TRACE = Method(
-    forward_at_fixed_trace, backward_at_fixed_trace, needs_definite=_amplifies_rounding
-)
+METHOD = Method(forward, backward, needs_definite=_amplifies_rounding, can_avoid_solvers=True)
+AT_FIXED_TRACE = replace(METHOD, forward=forward_at_fixed_trace, backward=backward_at_fixed_trace)
 """A cheaper form for matrices whose trace cannot change, as a correlation matrix's."""

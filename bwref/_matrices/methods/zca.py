@@ -110,4 +110,4 @@ def backward(xp: Namespace, d_whitening: Array, saved: _Spectrum | itn.Iterated)
     return itn.iterate_backward(xp, d_whitening, saved, _STRETCHES)
 
 
-METHOD = Method(forward, backward)
+METHOD = Method(forward, backward, can_avoid_solvers=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import array_api_compat
 
-from bwref._arrays.namespaces import Array, Namespace
+from bwref._arrays.namespaces import Array, Namespace, is_tensorflow_tensor
 from bwref._passes.cpu import library
 from bwref._passes.fused import Runner
 from bwref._passes.protocol import Unavailable
@@ -17,6 +17,7 @@ _LIBRARIES = {
     "numpy": array_api_compat.is_numpy_array,
     "torch": array_api_compat.is_torch_array,
     "jax": array_api_compat.is_jax_array,
+    "tensorflow": is_tensorflow_tensor,
 }
 
 
@@ -30,7 +31,7 @@ def runner(
     """
     owner = next((name for name, owns in _LIBRARIES.items() if owns(x)), None)
     if owner is None:
-        return "the fused passes take arrays of NumPy, PyTorch and JAX"
+        return "the fused passes take arrays of NumPy, TensorFlow, PyTorch and JAX"
     if dtype != xp.float32:
         return "the fused passes take float32"
     sets = library.instruction_sets()

@@ -7,8 +7,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from bwref._passes.cpu import compiling
-from bwref._passes.fused import Pass
-from bwref._passes.fused.programs import Program
+from bwref._passes.fused import PASSES, Chain, Job, Operands, Pass, Program
+from bwref._passes.fused.chains import Packed, Value
 from bwref._passes.protocol import Unavailable
 
 
@@ -32,30 +32,69 @@ def instruction_sets() -> tuple[str, ...] | Unavailable:
 def load(name: str) -> ctypes.CDLL:
     library = ctypes.CDLL(str(compiling.path_of(name)))
     pointer, index = ctypes.c_void_p, ctypes.c_int64
-    library.bw_run.argtypes = (pointer, pointer, pointer, index, pointer)
+    library.bw_run.argtypes = (pointer, pointer, index, pointer, index, pointer)
     return library
 
 
-def described(job: Pass | Program) -> tuple[tuple[int, ...], bytes]:
-    """A job as the library takes it: its sizes, and its steps, of which a pass has none."""
-    if isinstance(job, Pass):
-        return job.sizes, b""
-    steps, registers = assembled(job)
-    return (len(job.steps), registers, job.groups.features, job.groups.size), steps
-
-
 class Call:
-    """A `described` job, ready to run on the library of one instruction set."""
+    """A job's `encoded` form, ready to run on the library of one instruction set."""
 
-    def __init__(self, instruction_set: str, sizes: Sequence[int], steps: bytes) -> None:
-        self._entry, self._steps = load(instruction_set).bw_run, steps or None
-        self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
+    def __init__(self, instruction_set: str, code: bytes) -> None:
+        self._entry, self._code = load(instruction_set).bw_run, code
 
-    def run(self, addresses: Sequence[int | None], threads: int, openmp: Any) -> None:
-        """The addresses are of the operands and then the results, all contiguous and aligned."""
+    def run(
+        self, shape: Sequence[int], addresses: Sequence[int | None], threads: int, openmp: Any
+    ) -> None:
+        """``shape`` is the first operand's. The addresses are of the operands and then the results,
+        all contiguous and aligned.
+        """
+        lengths = (ctypes.c_int64 * len(shape))(*shape)
         arrays = (ctypes.c_void_p * len(addresses))(*addresses)
-        if self._entry(self._steps, self._sizes, arrays, threads, openmp):
+        if self._entry(self._code, lengths, len(shape), arrays, threads, openmp):
             raise MemoryError("Whitening ran out of memory")
+
+
+def batch_shape(job: Job) -> tuple[Any, ...] | None:
+    """That of the first operand, if it is a batch."""
+    first = Chain.of(job).links[0].job
+    return first.shape if isinstance(first, Pass) else None
+
+
+def batch_operands(job: Job, present: Sequence[bool]) -> list[int]:
+    """The numbers of the operands that are the batch or its gradient."""
+    if isinstance(job, Pass):
+        return [i for i in map(Operands._fields.index, ("x", "dy")) if present[i]]
+    return [i for i, value in enumerate(Chain.of(job).inputs) if None in value.shape]
+
+
+def encoded(job: Job) -> bytes:
+    """The job as the code that ``chain.h`` runs. That does not depend on the batch's lengths."""
+    chain, code = Chain.of(job), []
+    places = _places((*chain.inputs, *chain.results))
+    for link, operands, results in chain.links:
+        steps, registers = _assembled(link) if isinstance(link, Program) else (b"", 0)
+        if isinstance(link, Pass):
+            kind, block = PASSES.index(link.name), link.blocks.size
+        else:
+            kind, block = len(PASSES) + (not isinstance(link, Program)), 0
+        values = (*operands, *results)
+        words = [kind, link.groups.size, block, len(values), len(steps) // _STEP.size, registers]
+        words += [word for x in values for word in (places[x.number] if x else (-1, 0))]
+        code += [struct.pack(f"{len(words)}i", *words), steps]
+    first = chain.links[0].job
+    axis = first.axis if isinstance(first, Pass) else -1
+    return b"".join([struct.pack("3i", len(chain.links), first.groups.features, axis), *code])
+
+
+def _places(arrays: Sequence[Value | Packed]) -> dict[int, tuple[int, int]]:
+    """For each value's number, the array that holds it and its offset there."""
+    places = {}
+    for index, array in enumerate(arrays):
+        offset = 0
+        for value in array.values if isinstance(array, Packed) else [array]:
+            places[value.number] = (index, offset)
+            offset += value.entries if isinstance(array, Packed) else 0
+    return places
 
 
 _CODES = (
@@ -66,7 +105,7 @@ _STEP = struct.Struct("16if")
 
 
 @lru_cache(512)
-def assembled(program: Program) -> tuple[bytes, int]:
+def _assembled(program: Program) -> tuple[bytes, int]:
     """The program's steps as C structs, and the number of registers that they need.
 
     A register is scratch memory for one matrix. It is reused once its value has been read for the

@@ -16,8 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Kernel, Pass
-from bwref._passes.fused.programs import Program
+from bwref._passes.fused import Kernel, Pass, Program
 
 _pass = Primitive("whitening_pass")
 _pass.multiple_results = True
@@ -31,6 +30,7 @@ MAX_BLOCK = 96
 class Runner:
     name: str
     instruction_set: str
+    takes_chains, is_differentiable = False, True
 
     def kernel(self, job: Pass | Program) -> Kernel:
         target = _target(self.instruction_set)
@@ -80,10 +80,8 @@ def _portably(*arrays: Any, job: Pass | Program, present: Sequence[bool], target
 def _natively(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in job.shapes]
     operands = _operands(arrays, present, jnp.zeros(0, np.float32))
-    sizes, steps = library.described(job)
-    attributes = {"sizes": np.array(sizes, np.int64)}
-    attributes |= {"steps": np.frombuffer(steps, np.int32)} if steps else {}
-    return jax.ffi.ffi_call(target, results)(*operands, **attributes)
+    code = np.frombuffer(library.encoded(job), np.int32)
+    return jax.ffi.ffi_call(target, results)(*operands, code=code)
 
 
 def _lower_for_cpu(context: Any, *values: Any, **settings: Any) -> Any:

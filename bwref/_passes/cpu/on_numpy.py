@@ -9,8 +9,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from bwref._passes.cpu import library
-from bwref._passes.fused import Kernel, Pass
-from bwref._passes.fused.programs import Program
+from bwref._passes.fused import Job, Kernel
 
 MAX_BLOCK = 96
 """The widest matrices for which the kernels are faster than NumPy's own products."""
@@ -20,15 +19,17 @@ MAX_BLOCK = 96
 class Runner:
     name: str
     instruction_set: str
+    takes_chains, is_differentiable = True, False
 
-    def kernel(self, job: Pass | Program) -> Kernel:
-        call, shapes = library.Call(self.instruction_set, *library.described(job)), job.shapes
+    def kernel(self, job: Job) -> Kernel:
+        call, shapes = library.Call(self.instruction_set, library.encoded(job)), job.shapes
 
         def run(*operands: Any) -> tuple[Any, ...]:
             arrays = [None if x is None else np.require(x, None, ("C", "A")) for x in operands]
-            results = tuple(np.empty(shape, np.float32) for shape in shapes)
+            first = operands[0].shape
+            results = tuple(np.empty(first if None in x else x, np.float32) for x in shapes)
             addresses = [None if x is None else x.ctypes.data for x in (*arrays, *results)]
-            call.run(addresses, _threads(), None)
+            call.run(first, addresses, _threads(), None)
             return results
 
         return run

@@ -1,5 +1,6 @@
 """The kernels that make up a pass or a program, and their arguments."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,7 +39,9 @@ def of_program(program: Program, arrays: tuple[Any, ...]) -> Iterator[Launch]:
 def of_pass(
     operation: Pass, operands: Operands, results: tuple[Any, ...], *, tf32: bool
 ) -> Iterator[Launch]:
-    _, leading, features, plane, group_size, _ = operation.sizes
+    shape, axis, features = operation.shape, operation.axis, operation.groups.features
+    leading, plane = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    group_size = operation.groups.size
     groups = operation.groups if operation.name == "measure" else operation.blocks
     samples, size, count, width = leading * plane, groups.size, groups.count, width_of(groups)
     sums = operation.name in ("measure", "reduce")

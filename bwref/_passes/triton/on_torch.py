@@ -15,6 +15,7 @@ from bwref._passes.triton import launches
 class Runner:
     tf32: bool
     name = "triton"
+    takes_chains = is_differentiable = False
 
     def kernel(self, job: Pass | Program) -> Kernel:
         def run(*operands: Any) -> tuple[Any, ...]:

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bwkeras.layers import BatchWhitening, InstanceWhitening, Whitening
+from bwkeras.layers import BatchWhitening, InstanceWhitening, PatchWhitening, Whitening
 from bwref._arrays.namespaces.tensorflow import TensorFlowNamespace, _have_tf32
+from bwref._matrices.ridge import _is_definite_by_products
 from tests.keras.surgery.test_export import LITERT, run_litert
 from tests.support import on_tensorflow as native
 from tests.support import oracle
@@ -139,3 +140,56 @@ def test_a_trace_for_an_unknown_batch_size_can_be_compiled_later(rng, settings):
     step = tf.function(lambda x: layer(x, training=True), input_signature=spec)
     expected = step(x)
     assert_close(tf.function(lambda x: step(x), jit_compile=True)(x), expected, 1e-4)
+
+
+def traced_on_a_gpu(monkeypatch, layer, shape):
+    """A training step without XLA, and all of its operations."""
+    pretend(monkeypatch, "GPU")
+    layer.build(shape)
+
+    def step(x, dy):
+        def loss(x):
+            return tf.reduce_sum(dy * (y := layer(x, training=True))), y
+
+        return native.gradients(loss, x, [])
+
+    specs = tf.TensorSpec(shape), tf.TensorSpec(layer.compute_output_shape(shape))
+    traced = native.compiled(step, "graph").get_concrete_function(*specs)
+    return traced, traced.graph.get_operations()
+
+
+@pytest.mark.parametrize("examples", [13, None])
+def test_a_gpu_sums_a_long_batch_in_many_products(monkeypatch, rng, examples):
+    layer = BatchWhitening(group_size=16)
+    step, operations = traced_on_a_gpu(monkeypatch, layer, (examples, 401, 64))
+    sums = [x for x in operations if x.type == "BatchMatMulV2" and x.get_attr("adj_x")]
+    assert sum(x.outputs[0].shape[:-2].num_elements() >= 40 for x in sums) == 2
+    x, dy = np.float32(oracle.correlated(rng, (2, 13, 401, 64)))
+    y, (dx,) = step(x, dy)
+    assert_close(y, oracle.layer(x, group_size=16), 1e-4)
+    loss = oracle.loss_near(x, dy, "itn-cor", group_size=16, shrinkage="auto")
+    oracle.assert_gradient(dx, loss, x, 1e-3, directions=1)
+
+
+def test_a_gpu_with_tf32_keeps_the_patches_in_float32(monkeypatch, rng):
+    (layer := PatchWhitening(7, 2)).adapt(rng.random((40, 16, 16, 3)))
+    _, operations = traced_on_a_gpu(monkeypatch, layer, (None, 224, 224, 3))
+    assert TensorFlowNamespace().tf32
+    assert tf.float64 not in {y.dtype for x in operations for y in x.outputs}
+
+
+@pytest.mark.parametrize(("method", "iterations"), [("zca", 5), ("zca-cor", 5), ("itn", 12)])
+def test_a_gpu_runs_no_solver_for_a_method_of_products(monkeypatch, rng, method, iterations):
+    layer = BatchWhitening(method=method, iterations=iterations)
+    step, operations = traced_on_a_gpu(monkeypatch, layer, (None, 6))
+    assert not {x.type for x in operations} & {"Cholesky", "SelfAdjointEigV2"}
+    x = np.float32(oracle.correlated(rng, (50, 6)))
+    assert_close(step(x, x)[0], oracle.whiten(x, method, iterations=iterations), 1e-4)
+
+
+@pytest.mark.parametrize("least", [-1e-3, -1e-9, 1e-9, 1e-3, 1])
+def test_products_tell_a_definite_matrix_in_any_units(rng, least):
+    axes, units = np.linalg.qr(rng.normal(size=(9, 9)))[0], np.geomspace(1e-6, 1e6, 9)
+    matrix = axes * [least, *np.linspace(1, 2, 8)] @ axes.T * np.outer(units, units)
+    found = _is_definite_by_products(TensorFlowNamespace(), tf.constant(matrix[None]))
+    assert bool(found[0]) == (least > 0)

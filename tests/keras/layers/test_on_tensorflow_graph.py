@@ -20,7 +20,8 @@ def operations(features, **arguments):
     return [op.type for op in traced.graph.get_operations()]
 
 
-def test_the_graph_stops_growing_with_the_number_of_groups():
+def test_the_graph_stops_growing_with_the_number_of_groups(monkeypatch):
+    monkeypatch.setenv("BWREF_KERNELS", "portable")
     assert len(operations(2048)) == len(operations(65_536)) < len(operations(1024)) < 1000
 
 

@@ -27,7 +27,7 @@ def test_the_widest_vectors_are_the_default():
     ("x", "size", "name", "words"),
     [
         (X.astype(float), 64, "portable-cpu", "float32"),
-        (array_api_strict.asarray(X), 64, "portable-cpu", "NumPy, PyTorch and JAX"),
+        (array_api_strict.asarray(X), 64, "portable-cpu", "NumPy, TensorFlow, PyTorch and JAX"),
         (X, None, "portable-cpu", "200 wide"),
         (torch.ones(8, 4, device="meta"), 64, "portable-accelerator", "not on the CPU"),
     ],

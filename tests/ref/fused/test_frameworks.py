@@ -70,7 +70,7 @@ def test_hard_input_where_xla_has_the_small_matrices(check):
     check(whiten, DEFAULT, wide=False)
 
 
-def test_a_step_is_seven_calls_on_pytorchs_threads_and_saves_no_copy(rng):
+def test_a_step_is_two_calls_on_pytorchs_threads_and_saves_no_copy(rng):
     x = torch.randn(64, 8, 8, 32).permute(0, 3, 1, 2).requires_grad_()
     saved, before = [], torch.get_num_threads()
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
@@ -79,8 +79,10 @@ def test_a_step_is_seven_calls_on_pytorchs_threads_and_saves_no_copy(rng):
     with watching as run, hooks:
         BatchWhitening(32)(x).sum().backward()
     torch.set_num_threads(before)
-    assert [call.args[2] for call in run.call_args_list] == [3] * 7
-    assert {each.data_ptr() for each in saved if each.numel() > 32 * 32} == {x.data_ptr()}
+    assert [call.args[3] for call in run.call_args_list] == [3] * 2
+    batches = {each.data_ptr() for each in saved if each.ndim > 1}
+    assert batches == {x.data_ptr()}
+    assert sum(each.numel() for each in saved if each.ndim == 1) < 20 * 32 * 32  # small matrices
 
 
 @pytest.mark.parametrize("group_size", [None, 3, 4], ids=["whole", "equal", "ragged"])

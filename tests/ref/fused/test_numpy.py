@@ -1,5 +1,6 @@
 """The compiled passes, on every instruction set. The sanitizers run this file too."""
 
+import os
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,11 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 import bwref
-from tests.support import fused, hard_inputs, oracle, passes_contract
+from bwref._batch import step
+from bwref._batch.running import initial_state
+from bwref._batch.settings import Settings
+from bwref.internal import namespace_of
+from tests.support import fused, hard_inputs, oracle, passes_contract, random_layers
 from tests.support.oracle import DEFAULT, METHODS, assert_close
 from tests.support.strategies import degenerate_batches
 
@@ -85,4 +90,40 @@ def test_all_cores_work_where_the_blas_has_no_setting_for_threads(monkeypatch, r
     monkeypatch.setattr("os.cpu_count", lambda: 5)
     with mock.patch.object(library.Call, "run", autospec=True, side_effect=library.Call.run) as run:
         bwref.whiten(rng.normal(size=(50, 4)).astype("float32"), "itn")
-    assert {call.args[2] for call in run.call_args_list} == {5}
+    assert {call.args[3] for call in run.call_args_list} == {5}
+
+
+@given(random_layers.generators, st.integers(2, 150), st.sampled_from([2, 5, 16, 24, 64]))
+def test_a_chained_step_runs_algorithm_1(rng, features, size):
+    chosen = {"method": "itn-cor", "group_size": size, "shrinkage": "auto"}
+    settings, weight = Settings(**chosen, momentum=0.5), np.ones(features, "float32")
+    xp = namespace_of(weight)
+    states = [initial_state(xp, settings.groups_of(features), weight)]
+
+    def train(x, dy):
+        primals = (x, weight, 0 * weight)
+        chained = step.plan_for(xp, settings, *primals, None, states[0])._chained(
+            primals, states[0]
+        )
+        y, *state, _, packed = chained.forward(*primals, *states[0])
+        states.append(bwref.RunningState(*state))
+        dx, d_weight, d_bias, _ = chained.backward(*primals, packed, dy)
+        assert_close(d_weight, np.sum(dy * y, axis=0, dtype=float), 1e-4)
+        assert_close(d_bias, np.sum(dy, axis=0, dtype=float), 1e-4)
+        return y, dx
+
+    def infer(x):
+        return step.infer(xp, settings, x, None, None, states[-1])
+
+    random_layers.assert_runs_algorithm_1(rng, features, chosen, train, infer)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_has_threads_of_its_own(monkeypatch, rng):
+    monkeypatch.setattr("bwref._passes.cpu.on_numpy._threads", lambda: 3)
+    x = oracle.correlated(rng, (20_000, 64)).astype("float32")
+    expected = bwref.moments(x).covariance
+    if not (child := os.fork()):
+        os._exit(int(not np.array_equal(bwref.moments(x).covariance, expected)))
+    assert os.waitpid(child, 0)[1] == 0
+    assert_close(expected[0], oracle.covariance_of(x), 1e-5)

@@ -38,7 +38,7 @@ def on_a_gpu(monkeypatch):
 
     def pretend(self, device):
         real(self, device)
-        self.accelerated = True
+        self.accelerated = self.splits_long_sums = True
 
     monkeypatch.setattr(TorchNamespace, "__init__", pretend)
     monkeypatch.setenv("BWREF_KERNELS", "portable")
@@ -102,7 +102,7 @@ def test_a_compiled_step_runs_the_fused_kernels(rng, backend, dynamic):
         real = library.Call.run
         with mock.patch.object(library.Call, "run", autospec=True, side_effect=real) as run:
             results = step(module, x, dy)
-        assert run.call_count == 7
+        assert run.call_count == 2
         assert_right(results, x, dy, "itn-cor", 1e-3, axis=1, group_size=4)
         assert_close(module.running_mean, x.mean((0, 2)), 1e-5)
 

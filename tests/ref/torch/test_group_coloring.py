@@ -49,8 +49,7 @@ def test_a_wide_layer_runs_as_many_kernels_as_with_a_scale(features, monkeypatch
             module(torch.randn(80, features, requires_grad=True)).square().sum().backward()
         return calls.call_count
 
-    # Four passes, the two programs between them, and the moving average.
-    assert kernels("group_coloring") == kernels("scale_shift") >= 7
+    assert kernels("group_coloring") == kernels("scale_shift") == 2
 
 
 @pytest.mark.parametrize("check", CHECKS)

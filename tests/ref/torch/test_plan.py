@@ -1,6 +1,7 @@
 """A step decides once, and is short. These count calls, so the machine's load plays no part."""
 
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -90,3 +91,19 @@ def test_a_plan_is_reused_until_the_settings_the_shape_or_the_switch_change(rng,
     assert [step(30), step(40)] == [(True, True), (False, True)]
     monkeypatch.setenv("BWREF_KERNELS", "portable")
     assert [step(40), step(40)] == [(True, False), (False, False)]
+
+
+def test_the_output_dies_with_its_last_user():
+    y = BatchWhitening(6)(torch.randn(20, 6, requires_grad=True))
+    loss, alive = y.sum(), weakref.ref(y.untyped_storage())
+    del y
+    assert alive() is None
+    loss.backward()
+
+
+def test_half_precision_runs_the_kernels_too(rng):
+    x = torch.tensor(oracle.correlated(rng, (40, 6))).bfloat16().requires_grad_()
+    with mock.patch.object(library.Call, "run", autospec=True, side_effect=library.Call.run) as run:
+        (y := BatchWhitening(6)(x)).square().sum().backward()
+    assert (run.call_count, y.dtype, x.grad.dtype) == (2, torch.bfloat16, torch.bfloat16)
+    assert_close(y.detach().float(), oracle.layer(x.detach().float(), epsilon=1e-5), 1e-2)

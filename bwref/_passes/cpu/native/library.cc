@@ -1,47 +1,16 @@
 // The library's entry points. It is compiled once for each instruction set, with LANES to suit.
 #include <vector>
 
-#include "affine.h"
-#include "outer.h"
-#include "small.h"
+#include "chain.h"
+#include "tensorflow.h"
 #include "xla.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace {
 
-enum Pass { MEASURE, APPLY, REDUCE, INPUT_GRADIENT };
-// The order of `Operands` in Python, and then of up to four results. An absent one is null.
-enum Slot { X, MASK, PIVOT, OFFSET, DY, MATRICES, D_COVARIANCE, BIAS, RESULTS };
-
-// `sizes` is the pass, the three lengths of the batch, and the widths of a group and of a block.
-void run_pass(const Threads& threads, const Index* sizes, float* const* slots) {
-  const Shape shape{sizes[1], sizes[2], sizes[3]};
-  const Index group = sizes[4], block = sizes[5];
-  auto at = [&](int slot) { return slots[slot]; };
-  const auto* mask = reinterpret_cast<const bool*>(slots[MASK]);
-  const Center center{at(PIVOT), at(OFFSET)};
-  if (sizes[0] == MEASURE)
-    return measure(threads, shape, group, at(X), mask, at(RESULTS), at(RESULTS + 1),
-                   at(RESULTS + 2), at(RESULTS + 3));
-  if (sizes[0] == REDUCE)
-    return reduce(threads, shape, block, at(X), mask, center, at(DY), at(RESULTS), at(RESULTS + 1));
-  const Slabs slabs(shape.features, block);
-  const bool forward = sizes[0] == APPLY;
-  const Factors of_x(slabs, at(forward ? MATRICES : D_COVARIANCE), forward ? block : group,
-                     forward);
-  const Factors of_dy(slabs, forward ? nullptr : at(MATRICES), block, false);
-  Affine{shape, slabs, at(X), at(DY), at(BIAS), mask, center, of_x, of_dy, at(RESULTS)}.run(
-      threads);
-}
-
-// Runs a pass. Or, given `steps`, a program, whose `sizes` are its numbers of steps and of
-// registers, the features and the width of a group.
-void run(const Threads& threads, const void* steps, const Index* sizes, float* const* slots) {
-  if (!steps) return run_pass(threads, sizes, slots);
-  run_program(threads, static_cast<const Step*>(steps), sizes[0], sizes[1], sizes[2], sizes[3],
-              slots);
-}
+tensorflow::Api tensorflow_api;
+Index tensorflow_threads;
 
 Threads xla_threads(const xla::Frame* frame) {
   auto failed = [frame](void* error) {
@@ -76,19 +45,36 @@ EXPORT int bw_lanes() {
   return 4;
 }
 
-// Runs a pass or a program on `count` threads. Returns 1 if memory ran out.
-EXPORT int bw_run(const void* steps, const Index* sizes, float* const* slots, Index count,
-                  OpenMp* parallel) {
+// Runs a chain on `count` threads. Returns 1 if memory ran out.
+EXPORT int bw_run(const void* code, const Index* lengths, Index rank, float* const* arrays,
+                  Index count, OpenMp* parallel) {
   try {
-    run(parallel ? openmp_threads(count, parallel) : own_threads(count), steps, sizes, slots);
+    const Threads threads = parallel ? openmp_threads(count, parallel) : own_threads(count);
+    run_chain(threads, code, lengths, rank, arrays);
     return 0;
   } catch (const std::bad_alloc&) {
     return 1;
   }
 }
 
-// The same as a handler for XLA. Its attributes are `sizes` and, for a program, `steps`. An
-// absent operand is empty.
+EXPORT void bw_use_tensorflow(const tensorflow::Api* api, int threads) {
+  tensorflow_api = *api, tensorflow_threads = threads;
+}
+
+// The same as a kernel for TensorFlow, once `bw_use_tensorflow` has been called.
+EXPORT void bw_tensorflow(void*, tensorflow::Context* context) {
+  const tensorflow::Api& tf = tensorflow_api;
+  tensorflow::Status* status = tf.new_status();
+  try {
+    tensorflow::compute(tf, own_threads(tensorflow_threads), context, status);
+  } catch (const std::bad_alloc&) {
+    tf.set_status(status, tensorflow::RESOURCE_EXHAUSTED, "Whitening ran out of memory");
+  }
+  if (tf.code(status)) tf.fail(context, status);
+  tf.delete_status(status);
+}
+
+// The same as a handler for XLA. Its one attribute is the code, and an absent operand is empty.
 EXPORT void* bw_xla(xla::Frame* frame) {
   if (frame->head.extension && frame->head.extension->kind == xla::METADATA) {
     auto* metadata = reinterpret_cast<xla::MetadataExtension*>(frame->head.extension)->metadata;
@@ -104,9 +90,9 @@ EXPORT void* bw_xla(xla::Frame* frame) {
         const bool empty = buffer.rank && !buffer.lengths[0];
         slots.push_back(empty ? nullptr : static_cast<float*>(buffer.data));
       }
-    const xla::Attributes& given = frame->attributes;
-    run(xla_threads(frame), given.count > 1 ? given.items[1]->data : nullptr,
-        static_cast<const Index*>(given.items[0]->data), slots.data());
+    const xla::Buffer& first = *frame->arguments.items[0];
+    run_chain(xla_threads(frame), frame->attributes.items[0]->data, first.lengths, first.rank,
+              slots.data());
     return nullptr;
   } catch (const std::bad_alloc&) {
     xla::NewError error{xla::head_of<xla::NewError>, "Whitening ran out of memory",

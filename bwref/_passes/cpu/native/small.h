@@ -48,6 +48,9 @@ struct Tile {
   float* at(Index i, Index j) const { return values + i * down + j * across; }
 };
 
+// Not a multiple of a page, or the same entries of all registers would share a set of the cache.
+constexpr Index register_size(Index pitch) { return pitch * pitch + 80; }
+
 // A group of SIZE features, whose short loops the compiler can unroll. With 0, of `any_size`.
 template <Index SIZE>
 void run_group(const Step* steps, Index count, Index features, Index any_size, Index group,
@@ -55,7 +58,8 @@ void run_group(const Step* steps, Index count, Index features, Index any_size, I
   const Index size = SIZE ? SIZE : any_size;
   const Index pitch = round_up(size, PADDING), real = std::min(size, features - group * size);
   auto tile = [&](const Operand& x) {
-    return Tile{registers + x.index * pitch * pitch, x.tall * (x.wide ? pitch : LANES), x.wide};
+    return Tile{registers + x.index * register_size(pitch), x.tall * (x.wide ? pitch : LANES),
+                x.wide};
   };
   for (const Step* step = steps; step < steps + count; step++) {
     const Tile out = tile(step->out), a = tile(step->in[0]), b = tile(step->in[1]),
@@ -136,15 +140,7 @@ void run_group(const Step* steps, Index count, Index features, Index any_size, I
           by_entries([&](Index i, Index j) { return *a.at(j, i); });
         break;
       case SUM_ACROSS:
-        by_entries([&](Index i, Index) {
-          Vector sums = {};
-          float sum = 0;
-          Index j = 0;
-          for (; j + LANES <= size; j += LANES) sums += load(a.at(i, j));
-          for (; j < size; j++) sum += *a.at(i, j);
-          for (j = 0; j < LANES; j++) sum += sums[j];
-          return sum;
-        });
+        by_entries([&](Index i, Index) { return sum_of(a.at(i, 0), size); });
         break;
       case SUM_DOWN:
         for (Index j = 0; j < columns; j += LANES) {
@@ -170,12 +166,12 @@ void run_group(const Step* steps, Index count, Index features, Index any_size, I
 inline void run_program(const Threads& threads, const Step* steps, Index count, Index registers,
                         Index features, Index size, float* const* arrays) {
   const Index groups = parts(features, size), pitch = round_up(size, PADDING);
-  const Index each = parts(groups, threads.count), entries = registers * pitch * pitch;
+  const Index each = parts(groups, 2 * threads.count), entries = registers * register_size(pitch);
   threads.run(parts(groups, each), 16 * groups * count * pitch * pitch, [&](Index task) {
     const Buffer buffer(entries);
-    buffer.zeroed(entries);
+    if (size < pitch) buffer.zeroed(entries);  // Leftovers in the padding could be slow to compute.
+    const auto run = size == 64 ? run_group<64> : size == 16 ? run_group<16> : run_group<0>;
     for (Index group = task * each; group < std::min(groups, (task + 1) * each); group++)
-      (size == 16 ? run_group<16> : run_group<0>)(steps, count, features, size, group, arrays,
-                                                  buffer.get());
+      run(steps, count, features, size, group, arrays, buffer.get());
   });
 }

@@ -1,14 +1,19 @@
 // Numbered tasks on a framework's own threads. No result depends on which thread runs a task.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <system_error>
 #include <thread>
-#include <vector>
 
 #include "vectors.h"
 
@@ -54,17 +59,51 @@ struct Threads {
   }
 };
 
-// For a library that has no pool to lend.
+// Helpers for a library that has no pool to lend. They start when first needed, and never end.
+class Pool {
+ public:
+  // A forked process has none of the threads, and may have been given a held lock.
+  static Pool& of_process() {
+    static Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+    return *pool;
+  }
+
+  void offer(const Threads::Work& work, Index helpers) {
+    const std::lock_guard lock(mutex_);
+    try {
+      for (; started_ < helpers; started_++) std::thread([this] { help(); }).detach();
+    } catch (const std::system_error&) {  // Those that did start take all the tasks.
+    }
+    for (Index i = 0; i < std::min(helpers, started_); i++)
+      queue_.push_back(work), offered_++, wake_.notify_one();
+  }
+
+ private:
+  [[noreturn]] void help() {
+    while (true) {
+      // Waking takes longer than the gaps between the links of a chain, so wait awake for a moment.
+      const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+      while (!offered_ && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+      std::unique_lock lock(mutex_);
+      wake_.wait(lock, [this] { return offered_ > 0; });
+      const Threads::Work work = std::move(queue_.front());
+      queue_.pop_front(), offered_--;
+      lock.unlock();
+      work();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Threads::Work> queue_;
+  std::atomic<Index> offered_{0};
+  Index started_ = 0;
+};
+
 inline Threads own_threads(Index count) {
-  return {count, 10'000'000, [](const Threads::Work& work, Index others) {
-            std::vector<std::thread> helpers;
-            helpers.reserve(others);
-            try {
-              while (others--) helpers.emplace_back(work);
-            } catch (const std::system_error&) {  // Those that did start take all the tasks.
-            }
+  return {count, 2'000'000, [](const Threads::Work& work, Index others) {
+            Pool::of_process().offer(work, others);
             work();
-            for (auto& helper : helpers) helper.join();
           }};
 }
 

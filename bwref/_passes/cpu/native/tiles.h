@@ -5,6 +5,7 @@
 #pragma once
 
 #include <memory>
+#include <type_traits>
 
 #include "vectors.h"
 
@@ -82,22 +83,31 @@ inline void each_stretch(const Shape& shape, Index sample, Index rows, F f) {
   }
 }
 
-// `to[j][i] = from[i][j]`, for `rows` by `columns` of `from`.
+// `to[j][i] = from[i][j]`, for `rows` by `columns` of `from`. Whole squares of the vectors V go
+// first, and then the edges in smaller ones.
+template <class V = Vector>
 inline void copy_transposed(const float* from, Index from_stride, float* to, Index to_stride,
                             Index rows, Index columns) {
-  Index i = 0;
-  for (; i + 4 <= rows; i += 4) {
-    Index j = 0;
-    for (Quad q[4]; j + 4 <= columns; j += 4) {
-      for (int k = 0; k < 4; k++) q[k] = load<Quad>(from + (i + k) * from_stride + j);
-      transpose(q);
-      for (int k = 0; k < 4; k++) store(to + (j + k) * to_stride + i, q[k]);
+  constexpr Index N = sizeof(V) / sizeof(float);
+  const Index whole_rows = rows / N * N, whole_columns = columns / N * N;
+  for (Index i = 0; i < whole_rows; i += N)
+    for (Index j = 0; j < whole_columns; j += N) {
+      V square[N];
+#pragma GCC unroll 16
+      for (int k = 0; k < N; k++) square[k] = load<V>(from + (i + k) * from_stride + j);
+      if constexpr (N > 1) transpose(square);
+#pragma GCC unroll 16
+      for (int k = 0; k < N; k++) store(to + (j + k) * to_stride + i, square[k]);
     }
-    for (; j < columns; j++)
-      for (int k = 0; k < 4; k++) to[j * to_stride + i + k] = from[(i + k) * from_stride + j];
+  if constexpr (N > 1) {
+    using Smaller = std::conditional_t<(N > 4), Quad, float>;
+    if (whole_columns < columns)
+      copy_transposed<Smaller>(from + whole_columns, from_stride, to + whole_columns * to_stride,
+                               to_stride, whole_rows, columns - whole_columns);
+    if (whole_rows < rows)
+      copy_transposed<Smaller>(from + whole_rows * from_stride, from_stride, to + whole_rows,
+                               to_stride, rows - whole_rows, columns);
   }
-  for (; i < rows; i++)
-    for (Index j = 0; j < columns; j++) to[j * to_stride + i] = from[i * from_stride + j];
 }
 
 // What is taken from each sample: a pivot and then an offset, as a tile's rows. Either may be null.

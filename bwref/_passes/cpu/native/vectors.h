@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 using Index = std::int64_t;
 using Vector = float __attribute__((vector_size(4 * LANES)));
@@ -30,11 +31,36 @@ inline void store(float* to, V v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
-inline void transpose(Quad (&q)[4]) {
-  Quad a{q[0][0], q[1][0], q[0][1], q[1][1]}, b{q[0][2], q[1][2], q[0][3], q[1][3]};
-  Quad c{q[2][0], q[3][0], q[2][1], q[3][1]}, d{q[2][2], q[3][2], q[2][3], q[3][3]};
-  q[0] = Quad{a[0], a[1], c[0], c[1]}, q[1] = Quad{a[2], a[3], c[2], c[3]};
-  q[2] = Quad{b[0], b[1], d[0], d[1]}, q[3] = Quad{b[2], b[3], d[2], d[3]};
+inline float sum_of(const float* values, Index count) {
+  Vector sums = {};
+  float sum = 0;
+  Index j = 0;
+  for (; j + LANES <= count; j += LANES) sums += load(values + j);
+  for (; j < count; j++) sum += values[j];
+  for (j = 0; j < LANES; j++) sum += sums[j];
+  return sum;
+}
+
+// The first or the second halves of two vectors, entry by entry in turn.
+template <int HALF, class V, std::size_t... I>
+inline V interleaved(V a, V b, std::index_sequence<I...>) {
+  return V{(I % 2 ? b : a)[(HALF * sizeof...(I) + I) / 2]...};
+}
+
+// Transposes a square of N vectors, by interleaving its halves log N times.
+template <class V, int N>
+__attribute__((always_inline)) inline void transpose(V (&rows)[N]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < N; round *= 2) {
+    V mixed[N];
+#pragma GCC unroll 8
+    for (int i = 0; i < N / 2; i++) {
+      mixed[2 * i] = interleaved<0>(rows[i], rows[i + N / 2], std::make_index_sequence<N>());
+      mixed[2 * i + 1] = interleaved<1>(rows[i], rows[i + N / 2], std::make_index_sequence<N>());
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < N; i++) rows[i] = mixed[i];
+  }
 }
 
 // Sums that stay in registers: R rows of N vectors.

@@ -1,0 +1,171 @@
+"""The fused kernels within TensorFlow. The layers' other suites run on them too."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from tensorflow.python.eager import context
+
+import bwref
+from bwkeras._experiments.training import devices
+from bwkeras.layers import BatchWhitening
+from bwref import reference
+from bwref._batch import step as steps
+from bwref._passes.cpu import on_tensorflow
+from tests.support import fused, oracle, passes_contract
+from tests.support.oracle import assert_close
+
+
+@pytest.fixture(autouse=True)
+def _by_default(monkeypatch):
+    monkeypatch.delenv("BWREF_KERNELS", raising=False)
+    monkeypatch.setattr(steps, "_plans", {})
+
+
+def native_calls(function):
+    """How many calls of our op are in the graphs that TensorFlow runs for ``function()``."""
+    with context.collect_graphs(optimized=True) as graphs:
+        function()
+    called = {
+        x.name: x.attr["f"].func.name for graph in graphs for x in graph.node if "f" in x.attr
+    }
+    return sum("fused_whitening" in name for name in called.values())
+
+
+def training_step(layer, shape):
+    layer.build(shape)
+
+    def step(x, dy):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True)
+        return y, tape.gradient(y, x, dy)
+
+    return tf.function(step, input_signature=[tf.TensorSpec(shape)] * 2, autograph=False)
+
+
+def assert_right(results, x, dy, axis=-1):
+    paper = reference.BatchWhitening("itn-cor", group_size=64, shrinkage="auto")
+    y, dx, batch, upstream = (
+        np.moveaxis(np.float64(each), axis, 0).reshape(x.shape[axis], -1)
+        for each in (*results, x, dy)
+    )
+    assert_close(y, paper(batch, reference.initial_population(batch), training=True)[0], 1e-4)
+    assert_close(dx, paper.backward(batch, upstream), 1e-4)
+
+
+@pytest.mark.parametrize("case", [*passes_contract.CASES, *fused.LARGE], ids=str)
+def test_contract(case, monkeypatch):
+    monkeypatch.setenv("BWREF_KERNELS", "cpu")
+    fused.check_contract(tf.constant, case)
+
+
+@given(case=fused.cases())
+def test_any_shape(case, monkeypatch):
+    monkeypatch.setenv("BWREF_KERNELS", "cpu")
+    fused.check_contract(tf.constant, case)
+
+
+def test_fit_makes_one_call_forward_and_one_backward(rng):
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(70), BatchWhitening()])
+    model.compile("sgd", "mse")
+    x, y = rng.normal(size=(50, 6)), rng.normal(size=(50, 70))  # The last batch is short.
+    assert native_calls(lambda: model.fit(x, y, verbose=0)) == 2
+
+
+@pytest.mark.parametrize("synchronized", [False, True])
+def test_replicas_run_the_kernels(rng, synchronized):
+    strategy, x = (
+        devices.strategy(*tf.config.list_logical_devices("CPU")),
+        tf.constant(rng.normal(size=(20, 6)), tf.float32),
+    )
+    with strategy.scope():
+        (layer := BatchWhitening(synchronized=synchronized)).build((None, 6))
+    step = tf.function(lambda: strategy.run(lambda: layer(x, training=True)), autograph=False)
+    assert native_calls(step) >= 2 * 3  # The exchanges lie between them.
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_one_trace_serves_every_length(rng, axis):
+    shape = [None] * 3
+    shape[axis] = 70
+    step = training_step(layer := BatchWhitening(axis), shape)
+    for lengths in ((3, 40), (17, 9), (50, 1)):
+        x, dy = np.float32(oracle.correlated(rng, (2, *lengths, 70))).swapaxes(-1, axis % 3 + 1)
+        assert_right(step(x, dy), x, dy, axis)
+    before = layer.get_weights()
+    for empty in (x[:0], np.zeros((2, 0, 70), "float32").swapaxes(-1, axis)):
+        assert [each.shape for each in step(empty, empty)] == [empty.shape] * 2
+    np.testing.assert_equal(layer.get_weights(), before)
+
+
+def test_a_gradient_of_another_shape_is_refused_and_not_read(rng):
+    x = np.float32(rng.normal(size=(4000, 6)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="unexpected shape"):
+        training_step(BatchWhitening(), (None, 6))(x, x[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("elsewhere", ["under XLA", "without the optimizer"])
+def test_a_trace_with_kernels_also_runs(rng, elsewhere):
+    x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
+    step = training_step(BatchWhitening(), (None, 6)).get_concrete_function()
+    again = tf.function(step, jit_compile=elsewhere == "under XLA", autograph=False)
+    tf.config.optimizer.set_experimental_options({"implementation_selector": False})
+    try:
+        assert native_calls(lambda: assert_right(again(x, dy), x, dy)) == 0
+    finally:
+        tf.config.optimizer.set_experimental_options({"implementation_selector": True})
+    assert native_calls(lambda: step(tf.constant(x), tf.constant(dy))) == 2
+
+
+@pytest.mark.slow
+def test_a_step_that_was_traced_before_saving_runs_without_this_library(rng, tmp_path):
+    x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
+    module, layer = tf.Module(), BatchWhitening()
+    module.step = training_step(layer, (None, 6))
+    module.weights = [weight.value for weight in layer.weights]
+    assert native_calls(lambda: module.step(x, dy)) == 2
+    tf.saved_model.save(module, str(tmp_path / "model"), module.step.get_concrete_function())
+    np.savez(tmp_path / "inputs.npz", x=x, dy=dy)
+    program = (
+        "import sys, numpy as np, tensorflow as tf\n"
+        "inputs = {name: tf.constant(x) for name, x in np.load('inputs.npz').items()}\n"
+        "found = (model := tf.saved_model.load('model')).signatures['serving_default'](**inputs)\n"
+        "assert 'bwref' not in sys.modules\n"
+        "np.save('results.npy', [found['output_0'], found['output_1']])"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert_right(np.load(tmp_path / "results.npy"), x, dy)
+
+
+def test_forward_mode_over_the_upstream_gradient_alone(rng):
+    x, dy, direction = map(tf.constant, np.float32(oracle.correlated(rng, (3, 40, 6))))
+    with tf.autodiff.ForwardAccumulator(dy, direction) as accumulator:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(dy * (y := BatchWhitening()(x, training=True)))
+        dx = tape.gradient(loss, x)
+    assert_right((y, accumulator.jvp(dx)), x, direction)  # since dx is linear in dy
+
+
+def test_what_takes_the_portable_passes_says_why(monkeypatch):
+    x, found = tf.ones((8, 4)), []
+    assert bwref.kernels(x).name.startswith("cpu-")
+    tf.function(lambda x: found.append(bwref.kernels(x)) or x, jit_compile=True, autograph=False)(x)
+    assert found[0].name == "portable-cpu"
+    assert "XLA" in found[0].reason
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [kind])
+    assert bwref.kernels(x) == ("portable-accelerator", "TensorFlow has a GPU or a TPU")
+
+
+def test_a_tensorflow_that_lacks_a_function_trains_all_the_same(rng, monkeypatch):
+    monkeypatch.setattr(on_tensorflow, "_registered", on_tensorflow._registered.__wrapped__)
+    monkeypatch.setattr(on_tensorflow, "_C_API", ("NoSuchFunction",))
+    x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
+    assert "TF_NoSuchFunction" in bwref.kernels(tf.constant(x)).reason
+    assert_right(training_step(BatchWhitening(), (None, 6))(x, dy), x, dy)
