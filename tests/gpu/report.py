@@ -14,7 +14,7 @@ from typing import NamedTuple
 FRAMEWORKS = ("tensorflow", "jax", "torch")
 HEADERS = {
     "checks": ["layer", "precision", "error of values", "of gradients", "allowed", "result"],
-    "times": ["case", "batch norm, ms", "whitening ÷ batch norm", "modelled"],
+    "times": ["case", "batch norm, ms", "whitening ÷ batch norm", "modelled", "result"],
 }
 # The checks run side by side, so no framework may take all of the GPU's memory for itself.
 _ENVIRONMENT = {
@@ -22,7 +22,7 @@ _ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
-NO_GPU = "it finds no GPU"
+NO_GPU, TIME_LIMIT = "it finds no GPU", "it reached the time limit"
 
 
 class Part(NamedTuple):
@@ -61,7 +61,7 @@ class _Worker:
         if status is None:
             self._process.kill()
             self._process.wait()
-            problem = "it reached the time limit"
+            problem = TIME_LIMIT
         elif status:
             lines = self._log.read_text("utf-8", "replace").splitlines()
             problem = (
@@ -88,11 +88,10 @@ def run(frameworks, seconds, *, on_cpu):
 
 
 def passed(parts):
-    """Whether some framework had a GPU, and each that had one passed all of its checks."""
-    checks = [part for part in parts if part.kind == "checks" and part.problem != NO_GPU]
-    return bool(checks) and all(
-        not part.problem and all(row[-1] == "passed" for row in part.rows) for part in checks
-    )
+    """Whether some framework had a GPU, and nothing failed there. Timings may run out of time."""
+    ran = [part for part in parts if part.problem != NO_GPU]
+    is_cut_short = any(x.problem and (x.kind, x.problem) != ("times", TIME_LIMIT) for x in ran)
+    return bool(ran) and not is_cut_short and all(y[-1] == "passed" for x in ran for y in x.rows)
 
 
 def markdown(parts):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -9,7 +10,7 @@ import pytest
 
 from bwkeras import layers
 from tests.benchmarks.contenders import engine
-from tests.gpu import checks, report
+from tests.gpu import checks, report, times
 
 
 def command(tmp_path, *arguments):
@@ -23,7 +24,9 @@ def test_it_checks_and_times_on_every_framework(tmp_path):
     status, text = command(tmp_path, "--cpu")
     assert status == 0, text
     assert "incomplete" not in text
-    assert text.count("| passed |") == 2 + len(checks.LAYERS) * len(checks.PRECISIONS)
+    on_torch = (len(checks.LAYERS) + 2) * len(checks.PRECISIONS)
+    assert text.split("## Times")[0].count("| passed |") == 4 + 2 + on_torch
+    assert all(each in text for each in ("without XLA", "| inference", "| bwref.torch |"))
     assert text.count("| 4×8×8×8 |") == 3
     assert "| ResNet-18" in text
 
@@ -47,11 +50,23 @@ def test_every_layer_that_whitens_or_colors_is_checked():
 
 
 @pytest.mark.parametrize("factors", [(1.01, 1), (1, 1.01), (1, float("nan"))])
-def test_a_wrong_value_or_gradient_fails(monkeypatch, factors):
+def test_a_wrong_value_or_gradient_fails(factors):
     class Wrong(keras.Layer):
         def call(self, x):
             value, slope = factors
             return keras.ops.stop_gradient((value - slope) * x) + slope * x
 
-    monkeypatch.setitem(checks.LAYERS, "wrong", lambda x, policy: (Wrong(), lambda x: x))
-    assert checks.row("wrong", "float32")[-1] == "FAILED"
+    errors = partial(checks.errors, lambda x, policy: (Wrong(), lambda x: x))
+    assert checks.row("wrong", errors, "float32")[-1] == "FAILED"
+
+
+def test_a_timing_that_raises_spares_the_others_and_fails_the_command():
+    def step_of(whitens):
+        raise RuntimeError("out of shared memory")
+
+    failed = times.row("a case", step_of, 0, "triton")
+    assert "out of shared memory" in failed[-1]
+    checked = report.Part("torch", "checks", "a GPU", [["a layer", "passed"]], "")
+    assert report.passed([checked, report.Part("torch", "times", "a GPU", [], report.TIME_LIMIT)])
+    for rows, problem in (([failed], ""), ([], "it ended with 1")):
+        assert not report.passed([checked, report.Part("torch", "times", "a GPU", rows, problem)])

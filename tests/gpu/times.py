@@ -11,7 +11,7 @@ from bwkeras import layers, models
 from tests.benchmarks.contenders import Case, engine
 from tests.benchmarks.gpu_model import kernels
 from tests.benchmarks.timing import medians
-from tests.gpu.checks import BACKEND, MODE, has_triton
+from tests.gpu.checks import BACKEND, MODE, has_triton, in_one_line
 
 STAGES = [(256, 56 >> i, 56 >> i, 64 << i) for i in range(4)]
 REPEATS = (
@@ -93,12 +93,16 @@ def _modelled(step):
 
 
 def row(name, step_of, seconds, choice=""):
-    with mock.patch.dict(os.environ, BWREF_KERNELS=choice):
-        steps = {whitens: step_of(whitens) for whitens in (False, True)}
-        times = medians(steps, seconds, rounds=3, settle=False)
-    modelled = "" if BACKEND == "torch" else _modelled(steps[True]) / _modelled(steps[False])
+    label = f"{name}, {choice}" if choice else name
+    try:
+        with mock.patch.dict(os.environ, BWREF_KERNELS=choice):
+            steps = {whitens: step_of(whitens) for whitens in (False, True)}
+            times = medians(steps, seconds, rounds=3, settle=False)
+        modelled = "" if BACKEND == "torch" else _modelled(steps[True]) / _modelled(steps[False])
+    except Exception as error:  # One case's crash must not cost the later ones their figures.
+        return [label, "", "", "", in_one_line(error)]
     each = 1e3 * times[False] / getattr(steps[False], "steps", 1)
-    return [f"{name}, {choice}" if choice else name, each, times[True] / times[False], modelled]
+    return [label, each, times[True] / times[False], modelled, "passed"]
 
 
 def rows(*, tiny):
