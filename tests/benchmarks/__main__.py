@@ -34,6 +34,8 @@ MODULES = {
     "family": "family",
     "memory": "layer_memory",
     "resnet": "network_time",
+    "all-norms": "network_time",
+    "all-norms-memory": "network_time",
     "frozen": "network_time",
     "fitted": "fitted_cost",
     "snd": "snd_cost",

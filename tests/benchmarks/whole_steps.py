@@ -1,4 +1,4 @@
-"""Whole training steps of three networks with every norm whitened, beside batch norm.
+"""Whole training steps of four networks with every norm whitened, beside batch norm.
 
 A step is the forward pass, the loss, the backward pass and an update by SGD with momentum.
 """
@@ -30,14 +30,15 @@ class Network(NamedTuple):
         return x, rng.integers(CLASSES, size=len(x))
 
 
-def _cnn(width):
-    widths = (3, width, width, 2 * width, 2 * width, 4 * width, 4 * width)
+def _cnn(*stages):
+    widths = (3, *(width for width in stages for _ in range(2)))
     return Network((128, 32, 32, 3), tuple(zip(widths[:-1], widths[1:], (2, 1) * 3, strict=True)))
 
 
 NETWORKS = {
-    "narrow CNN": _cnn(16),
-    "wide CNN": _cnn(32),
+    "narrow CNN": _cnn(16, 32, 64),
+    "wide CNN": _cnn(32, 64, 128),
+    "uneven CNN": _cnn(24, 72, 100),
     "MLP": Network((64, 768), ((768, 256, 1), (256, 256, 1), (256, 256, 1))),
 }
 
