@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import sys
 
 import numpy as np
@@ -43,3 +44,11 @@ def pytest_addoption(parser):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """The frameworks' initial weights. Keras draws its seeds from Python's generator."""
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)

@@ -113,7 +113,8 @@ def test_a_new_pickle_names_no_private_module():
 
 
 PACKAGES = [
-    *("bwref", "bwref.torch", "bwref.flax", "bwref.sklearn"),
+    *("bwref", "bwref.torch", "bwref.sklearn"),
+    *["bwref.flax"] * (sys.version_info >= (3, 11)),  # Flax needs that.
     *("bwkeras", "bwkeras.layers", "bwkeras.models", "bwkeras.scores", "bwkeras.callbacks"),
 ]
 

@@ -467,7 +467,7 @@ def test_a_trained_model_starts_every_norm_from_its_predictions():
     x, y = data = problem(0.9)
     stack = [keras.Input((2,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
     model = keras.Sequential(stack)
-    model.compile(keras.optimizers.SGD(0.3), "mse")
+    model.compile(keras.optimizers.SGD(0.1), "mse")
     model.fit(x, y, batch_size=ROWS, epochs=20, verbose=0)  # Its moving statistics still lag.
     expected = np.mean((to_numpy(model(x, training=True)) - y) ** 2)
     candidates = {"default": {}, "plain": {"recovery": "scale_shift"}}

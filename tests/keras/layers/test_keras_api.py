@@ -270,7 +270,7 @@ def test_a_short_last_batch_does_not_wreck_the_average_of_g(rng):
     )
     model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=BACKEND == "tensorflow")
     with pytest.warns(UserWarning, match="A batch of 1 samples"):
-        model.fit(x, x, batch_size=128, verbose=0)
+        model.fit(x, x, batch_size=128, shuffle=False, verbose=0)
     assert 1 < to_numpy(model(x)).var(0).mean() < 1.2
 
 

@@ -162,10 +162,11 @@ def test_what_training_would_make_unfoldable_is_refused_before_it(rng):
 
 
 def test_a_converted_model_loads_without_the_old_norms_own_constraint(rng, tmp_path):
-    def positive(weight):
-        return keras.ops.relu(weight)
+    class Positive(keras.constraints.Constraint):
+        def __call__(self, weight):
+            return keras.ops.relu(weight)
 
-    old = stack((4,), Dense(4), BatchNormalization(gamma_constraint=positive))
+    old = stack((4,), Dense(4), BatchNormalization(gamma_constraint=(positive := Positive())))
     (model := tuned(old, rng)).save(tmp_path / "tuned.keras")
     assert kinds(keras.saving.load_model(tmp_path / "tuned.keras")) == kinds(model)
     assert restore(model).layers[1].gamma_constraint is positive
