@@ -58,6 +58,9 @@ def has_remote_devices() -> bool:
 
 stop_recording = record.stop_recording
 
+without_accumulators = forwardprop_util.push_forwardprop_state
+"""A scope for a new tape, which records nothing while a ``ForwardAccumulator`` is at work."""
+
 
 def may_be_recording() -> bool:
     """Whether a gradient tape may be recording."""
@@ -69,7 +72,7 @@ def is_on_a_tape(tensors: Sequence[Any]) -> bool:
 
 
 def has_tangents(tensors: Sequence[Any]) -> bool:
-    """Whether a ``ForwardAccumulator`` follows any. It hides from a new tape what it runs."""
+    """Whether a ``ForwardAccumulator`` follows any."""
     return bool(forwardprop_util.pack_tangents(tensors)[1])
 
 

@@ -132,6 +132,7 @@ class _Op:
                 for twin, attributes in twins.items()
             ]
 
+    @private.without_accumulators()
     def _pull_back(self, given: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             given = list(map(tf.identity, given))  # The copies are in this graph.

@@ -15,6 +15,7 @@ from bwkeras._experiments.training import devices
 from bwkeras.layers import BatchWhitening
 from bwref import reference
 from bwref._batch import step as steps
+from bwref._matrices.methods import METHODS
 from bwref._passes.cpu import on_tensorflow
 from tests.support import fused, oracle, passes_contract
 from tests.support.oracle import assert_close
@@ -169,3 +170,22 @@ def test_a_tensorflow_that_lacks_a_function_trains_all_the_same(rng, monkeypatch
     x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
     assert "TF_NoSuchFunction" in bwref.kernels(tf.constant(x)).reason
     assert_right(training_step(BatchWhitening(), (None, 6))(x, dy), x, dy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("method", ["itn-cor", "zca", "by-tape"])
+def test_forward_mode_around_a_traced_function(rng, method, masked, monkeypatch):
+    if method == "by-tape":  # A method without a backward pass opens a tape of its own too.
+        for key in (method, f"{method}-cor"):
+            monkeypatch.setitem(METHODS, key, METHODS["cholesky"])
+        bwref.register_method(method, lambda xp, cov: xp.linalg.inv(xp.linalg.cholesky(cov)))
+    x, direction = np.float32(oracle.correlated(rng, (2, 40, 6)))
+    (layer := BatchWhitening(method=method)).build((None, 6))
+    mask = tf.ones(40, tf.bool) if masked else None
+    step = tf.function(lambda x: x + layer(x, training=True, mask=mask), autograph=False)
+    with tf.autodiff.ForwardAccumulator(given := tf.constant(x), tf.constant(direction)) as forward:
+        y = step(given)
+    name = method.replace("by-tape", "cholesky")
+    slope = oracle.directional_derivative(lambda x: x + oracle.layer(x, name), x, direction)
+    assert_close(forward.jvp(y), slope, 1e-3)
