@@ -74,7 +74,7 @@ class Chain:
 
     @classmethod
     def of(cls, job: "Pass | Program | Chain") -> "Chain":
-        """Any job as a chain. A lone job's inputs are all there is to know of, so have no shape."""
+        """Any job as a chain. Nothing reads the shapes of a lone job's inputs, so they are ()."""
         if isinstance(job, Chain):
             return job
         count = len(Operands._fields if isinstance(job, Pass) else job.layouts[: -len(job.shapes)])
