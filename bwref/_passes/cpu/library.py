@@ -54,6 +54,12 @@ class Call:
             raise MemoryError("Whitening ran out of memory")
 
 
+def with_absent(given: Sequence[Any], present: Sequence[bool], absent: Any = None) -> list[Any]:
+    """All of a job's operands, for a framework that passes on only those that are ``present``."""
+    remaining = iter(given)
+    return [next(remaining) if has else absent for has in present]
+
+
 def batch_shape(job: Job) -> tuple[Any, ...] | None:
     """That of the first operand, if it is a batch."""
     first = Chain.of(job).links[0].job

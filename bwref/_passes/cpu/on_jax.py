@@ -66,20 +66,15 @@ def _target(instruction_set: str) -> str:
     return name
 
 
-def _operands(arrays: Sequence[Any], present: Sequence[bool], absent: Any = None) -> list[Any]:
-    given = iter(arrays)
-    return [next(given) if has else absent for has in present]
-
-
 def _portably(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:
     with jax.numpy_rank_promotion("allow"):
         # JAX hands over constants as NumPy's, and the namespace is read from an operand.
-        return list(job.portably(*_operands([jnp.asarray(x) for x in arrays], present)))
+        return list(job.portably(*library.with_absent([jnp.asarray(x) for x in arrays], present)))
 
 
 def _natively(*arrays: Any, job: Pass | Program, present: Sequence[bool], target: str) -> Any:
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in job.shapes]
-    operands = _operands(arrays, present, jnp.zeros(0, np.float32))
+    operands = library.with_absent(arrays, present, jnp.zeros(0, np.float32))
     code = np.frombuffer(library.encoded(job), np.int32)
     return jax.ffi.ffi_call(target, results)(*operands, code=code)
 

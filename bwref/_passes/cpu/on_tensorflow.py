@@ -80,20 +80,16 @@ class _Op:
         # A gradient's graph can read only the graph that it differentiates, so copy into this one.
         return tuple(call(*(given if tf.executing_eagerly() else map(tf.identity, given))))
 
-    def _operands(self, given: Sequence[Any], absent: Any) -> list[Any]:
-        remaining = iter(given)
-        return [next(remaining) if has else absent for has in self._present]
-
     def _constants(self) -> list[Any]:
         return [*map(tf.constant, self._described), tf.constant((), tf.float32)]
 
     def _natively(self, given: Sequence[Any], constants: Sequence[Any]) -> tuple[Any, ...]:
         code, layout, empty = constants
-        operands = self._operands(given, empty)
+        operands = library.with_absent(given, self._present, empty)
         return tuple(private.run_op(self._name, code, layout, operands, len(self._job.shapes)))
 
     def _portably(self, given: Sequence[Any]) -> tuple[Any, ...]:
-        return self._job.portably(*self._operands(given, None))
+        return self._job.portably(*library.with_absent(given, self._present))
 
     def _eagerly(self, given: Sequence[Any]) -> tuple[Any, ...]:
         self._eager_constants = self._eager_constants or self._constants()
@@ -108,7 +104,8 @@ class _Op:
 
     def _traced(self, examples: Sequence[Any]) -> list[Any]:
         """The portable function and its twin, for batches of any lengths."""
-        specs = [tf.TensorSpec(x.shape, x.dtype) for x in self._operands(examples, examples[0])]
+        operands = library.with_absent(examples, self._present, examples[0])
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in operands]
         for index, spec in enumerate(specs):
             if index in self._batches:
                 specs[index] = tf.TensorSpec(library.batch_shape(self._job))
