@@ -1,6 +1,8 @@
 """Every use of TensorFlow's private API. A release that renames something is mended here."""
 
+import ctypes
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +10,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import context, execute, forwardprop_util, record
 from tensorflow.python.framework import op_def_library
-from tensorflow.python.ops import control_flow_switch_case, control_flow_util
+from tensorflow.python.ops import cond_v2, control_flow_util, gen_functional_ops
 from tensorflow.python.saved_model import save_context
 
 
@@ -19,7 +21,9 @@ def in_xla() -> bool:
 
 def outside_xla(on_cpu: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """A choice that is made when the graph runs. XLA never compiles ``on_cpu``."""
-    return control_flow_switch_case.execute_fn_for_device({"CPU": on_cpu}, otherwise)
+    # TensorFlow's `execute_fn_for_device` is the same, but in a trace for XLA it decides at once.
+    device = gen_functional_ops.device_index(device_names=["CPU"])
+    return cond_v2.indexed_case(device, [on_cpu, otherwise], lower_using_switch_merge=False)
 
 
 def xla_eigh(matrices: Any, tolerance: float) -> Any:
@@ -40,6 +44,35 @@ def xla_dot(a: Any, b: Any) -> Any:
     return gen_xla_ops.xla_dot_v2(
         a, b, axes.SerializeToString(), precision.SerializeToString(), tf.float32
     )
+
+
+def xla_module(text: str, operands: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+    """The float32 results, of these ``shapes``, of a StableHLO module for a CPU."""
+    types = [tf.float32] * len(shapes)
+    return list(gen_xla_ops.xla_call_module(operands, 9, text, shapes, types, platforms=["CPU"]))
+
+
+def with_padding(x: Any) -> Any:
+    """``x`` as XLA stores it: any length that depends on the data is at its upper bound."""
+    padded = x
+    for axis in (axis for axis, length in enumerate(x.shape) if length is None):
+        padded = gen_xla_ops.xla_remove_dynamic_dimension_size(padded, axis)
+    padded.set_shape(x.shape)
+    return padded
+
+
+def forbid_saving(reason: str) -> None:
+    """Have ``tf.saved_model.save`` refuse the graph being traced, and those around it."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        graph.mark_as_unsaveable(reason)
+        graph = graph.outer_graph
+
+
+def framework() -> ctypes.CDLL:
+    """The shared library that has TensorFlow's C API."""
+    paths = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"))
+    return ctypes.CDLL(str(paths[0]) if paths else "libtensorflow_framework")
 
 
 def run_op(name: str, code: Any, layout: Any, operands: Sequence[Any], results: int) -> Any:

@@ -99,7 +99,7 @@ def choose(
         # On JAX a kernel is a primitive, which the framework sees like any other operation.
         found = "PyTorch is exporting, tracing or transforming, or this is no plain tensor"
     elif needs_each_op and is_tensorflow_tensor(x):
-        found = "TensorFlow is saving, compiling with XLA or in forward mode, or this is inference"
+        found = "TensorFlow is saving or in forward mode, or this is inference"
     elif kind == "triton":
         from bwref._passes import triton
 

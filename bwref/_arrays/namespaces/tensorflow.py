@@ -114,8 +114,7 @@ class TensorFlowNamespace(Namespace):
         if private.has_tangents(tensors := flatten(arrays)[0]):
             return "tracer"
         if not tf.executing_eagerly():  # Any graph may be differentiated later.
-            is_plain = self.compiling and self.engine != "xla" and not private.is_saving()
-            return "autograd" if is_plain else "tracer"
+            return "autograd" if self.compiling and not private.is_saving() else "tracer"
         return "autograd" if private.is_on_a_tape(tensors) else "nothing"
 
     def shape(self, x: Array) -> tuple[Any, ...]:

@@ -10,8 +10,7 @@ import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ import tensorflow as tf
 
 from bwref._arrays import tensorflow_private as private
 from bwref._arrays.namespaces import namespace_of
-from bwref._passes.cpu import library
+from bwref._passes.cpu import library, on_tensorflow_xla
 from bwref._passes.fused import Job, Kernel, Pass
 from bwref._passes.protocol import Unavailable
 
@@ -56,6 +55,7 @@ class _Op:
 
     def __init__(self, instruction_set: str, job: Job, present: Sequence[bool]) -> None:
         self._name, self._job, self._present = _registered(instruction_set), job, present
+        self._instruction_set = instruction_set
         self._batches = library.batch_operands(job, present)
         layout = [self._batches[-1] if self._batches else 0]
         for shape in job.shapes:
@@ -97,7 +97,16 @@ class _Op:
 
     def _in_graph(self, given: Sequence[Any]) -> tuple[Any, ...]:
         self._twins = self._twins or self._traced(given)
-        results = self._twins[0](*given)
+        as_twins = partial(self._twins[0], *given)
+        if private.in_xla():
+            target = on_tensorflow_xla.registered(self._instruction_set)
+            compiled = partial(
+                on_tensorflow_xla.call, target, self._job, self._present, given, as_twins
+            )
+            # TensorFlow may use this very trace outside XLA too.
+            results = private.outside_xla(lambda: list(as_twins()), compiled)
+        else:
+            results = as_twins()
         for result, shape in zip(results, self._job.shapes, strict=True):
             result.set_shape(given[0].shape if None in shape else shape)
         return tuple(results)
@@ -148,8 +157,13 @@ def obstacle(x: Any, instruction_set: str) -> str | None:
         return "TensorFlow has a GPU or a TPU"
     if private.has_remote_devices():
         return "TensorFlow may run the step in another process"
+    compiled = tf.inside_function() and private.in_xla()
+    if compiled and not on_tensorflow_xla.is_supported():
+        return "under XLA, the fused passes need TensorFlow 2.22 or later"
     try:
         _registered(instruction_set)
+        if compiled:
+            on_tensorflow_xla.registered(instruction_set)
     except (AttributeError, OSError) as error:
         return Unavailable(f"this TensorFlow does not accept the fused passes: {error}")
     return None
@@ -158,8 +172,7 @@ def obstacle(x: Any, instruction_set: str) -> str | None:
 @cache
 def _registered(instruction_set: str) -> str:
     """Define the op and its kernel, and return its name."""
-    paths = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"))
-    framework = ctypes.CDLL(str(paths[0]) if paths else "libtensorflow_framework")
+    framework = private.framework()
     own, name = library.load(instruction_set), f"Whitening{instruction_set.title()}"
 
     def call(function: str, *arguments: Any, result: Any = ctypes.c_void_p) -> Any:

@@ -16,7 +16,7 @@ from bwkeras.layers import BatchWhitening
 from bwref import reference
 from bwref._batch import step as steps
 from bwref._matrices.methods import METHODS
-from bwref._passes.cpu import on_tensorflow
+from bwref._passes.cpu import on_tensorflow, on_tensorflow_xla
 from tests.support import fused, oracle, passes_contract
 from tests.support.oracle import assert_close
 
@@ -37,7 +37,13 @@ def native_calls(function):
     return sum("fused_whitening" in name for name in called.values())
 
 
-def training_step(layer, shape):
+def custom_calls(step, *arguments):
+    """How many calls of our kernels XLA compiles into the step, and how many conditionals."""
+    program = step.experimental_get_compiler_ir(*map(tf.constant, arguments))("optimized_hlo")
+    return program.count('custom_call_target="bwref'), program.count(" conditional(")
+
+
+def training_step(layer, shape, jit_compile=False):
     layer.build(shape)
 
     def step(x, dy):
@@ -46,7 +52,8 @@ def training_step(layer, shape):
             y = layer(x, training=True)
         return y, tape.gradient(y, x, dy)
 
-    return tf.function(step, input_signature=[tf.TensorSpec(shape)] * 2, autograph=False)
+    signature = [tf.TensorSpec(shape)] * 2
+    return tf.function(step, signature, autograph=False, jit_compile=jit_compile)
 
 
 def assert_right(results, x, dy, axis=-1):
@@ -90,11 +97,12 @@ def test_replicas_run_the_kernels(rng, synchronized):
     assert native_calls(step) >= 2 * 3  # The exchanges lie between them.
 
 
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("axis", [1, -1])
-def test_one_trace_serves_every_length(rng, axis):
+def test_one_trace_serves_every_length(rng, axis, xla):
     shape = [None] * 3
     shape[axis] = 70
-    step = training_step(layer := BatchWhitening(axis), shape)
+    step = training_step(layer := BatchWhitening(axis), shape, xla)
     for lengths in ((3, 40), (17, 9), (50, 1)):
         x, dy = np.float32(oracle.correlated(rng, (2, *lengths, 70))).swapaxes(-1, axis % 3 + 1)
         assert_right(step(x, dy), x, dy, axis)
@@ -104,10 +112,43 @@ def test_one_trace_serves_every_length(rng, axis):
     np.testing.assert_equal(layer.get_weights(), before)
 
 
-def test_a_gradient_of_another_shape_is_refused_and_not_read(rng):
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_gradient_of_another_shape_is_refused_and_not_read(rng, xla):
     x = np.float32(rng.normal(size=(4000, 6)))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="unexpected shape"):
-        training_step(BatchWhitening(), (None, 6))(x, x[:2])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="shape"):
+        training_step(BatchWhitening(), (None, 6), xla)(x, x[:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(90, 6), (None, 6)])
+def test_xla_compiles_one_call_each_way(rng, shape):
+    x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
+    step = training_step(BatchWhitening(), shape, jit_compile=True)
+    assert_right(step(x, dy), x, dy)
+    assert custom_calls(step, x, dy) == (2 * on_tensorflow_xla.is_supported(), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [0, 1])
+def test_under_xla_a_length_may_depend_on_the_data(rng, axis):
+    x, dy = np.float32(oracle.correlated(rng, (2, 12, 12, 6)))
+    inner = training_step(BatchWhitening(), (None, None, 6)).python_function
+
+    @tf.function(jit_compile=True, autograph=False)
+    def step(x, dy, kept):
+        return inner(*(tf.boolean_mask(each, kept, axis=axis) for each in (x, dy)))
+
+    for kept in (np.arange(12) % 3 > 0, np.ones(12, bool)):
+        assert_right(step(x, dy, kept), *(each.compress(kept, axis) for each in (x, dy)))
+
+
+@pytest.mark.slow
+def test_a_trace_for_xla_also_runs_outside_it(rng):
+    x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
+    step = training_step(BatchWhitening(), (None, 6), jit_compile=None)
+    assert_right(tf.function(lambda *given: step(*given), jit_compile=True)(x, dy), x, dy)
+    assert_right(step(x, dy), x, dy)
+    assert step.experimental_get_tracing_count() == 1
 
 
 @pytest.mark.slow
@@ -125,13 +166,18 @@ def test_a_trace_with_kernels_also_runs(rng, elsewhere):
 
 
 @pytest.mark.slow
-def test_a_step_that_was_traced_before_saving_runs_without_this_library(rng, tmp_path):
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_step_that_was_traced_before_saving_runs_without_this_library(rng, tmp_path, xla):
     x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
     module, layer = tf.Module(), BatchWhitening()
-    module.step = training_step(layer, (None, 6))
+    module.step = training_step(layer, (None, 6), xla)
     module.weights = [weight.value for weight in layer.weights]
-    assert native_calls(lambda: module.step(x, dy)) == 2
-    tf.saved_model.save(module, str(tmp_path / "model"), module.step.get_concrete_function())
+    assert native_calls(lambda: module.step(x, dy)) == (0 if xla else 2)
+    traced = module.step.get_concrete_function()
+    if xla and on_tensorflow_xla.is_supported():
+        with pytest.raises(ValueError, match="in place of its concrete function"):
+            tf.saved_model.save(module, str(tmp_path / "model"), traced)
+    tf.saved_model.save(module, str(tmp_path / "model"), module.step if xla else traced)
     np.savez(tmp_path / "inputs.npz", x=x, dy=dy)
     program = (
         "import sys, numpy as np, tensorflow as tf\n"
@@ -157,9 +203,10 @@ def test_forward_mode_over_the_upstream_gradient_alone(rng):
 def test_what_takes_the_portable_passes_says_why(monkeypatch):
     x, found = tf.ones((8, 4)), []
     assert bwref.kernels(x).name.startswith("cpu-")
+    monkeypatch.setattr(tf, "__version__", "2.19.0")
     tf.function(lambda x: found.append(bwref.kernels(x)) or x, jit_compile=True, autograph=False)(x)
     assert found[0].name == "portable-cpu"
-    assert "XLA" in found[0].reason
+    assert "under XLA, the fused passes need TensorFlow 2.22" in found[0].reason
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: [kind])
     assert bwref.kernels(x) == ("portable-accelerator", "TensorFlow has a GPU or a TPU")
 
