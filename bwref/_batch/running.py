@@ -14,6 +14,7 @@ from bwref._batch.steering import Steering, batch_weight, counted, steered, stee
 from bwref._matrices.moments import Moments
 from bwref._matrices.solve import whiten_groups, whitening_of_estimate
 from bwref._naming import published_as
+from bwref._passes import choose
 
 
 class Statistics(NamedTuple):
@@ -221,7 +222,14 @@ def estimated_whitening(xp: Namespace, settings: Settings, state: State) -> Arra
     matrix: Array = state.matrix
     if settings.estimate == "whitening":
         return matrix + 0  # A copy: a backward pass may need it after the state has been updated.
-    return whitening_of_estimate(xp, settings, Groups.of(state.mean, matrix), matrix)
+    groups = Groups.of(state.mean, matrix)
+    if not xp.compiling:
+        return whitening_of_estimate(xp, settings, groups, matrix)
+    # Traced code derives G on every call, which one kernel does faster than fifty operations.
+    choice = choose(xp, matrix, matrix.dtype, groups.size, needs_each_op=True)
+    derive = choice.small_function(xp, groups, whitening_of_estimate, settings, groups)
+    whitening: Array = derive(matrix)
+    return whitening
 
 
 class _Entry(NamedTuple):

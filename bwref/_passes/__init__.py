@@ -98,8 +98,8 @@ def choose(
     if needs_each_op and array_api_compat.is_torch_array(x):
         # On JAX a kernel is a primitive, which the framework sees like any other operation.
         found = "PyTorch is exporting, tracing or transforming, or this is no plain tensor"
-    elif needs_each_op and is_tensorflow_tensor(x):
-        found = "TensorFlow is saving or in forward mode, or this is inference"
+    elif needs_each_op and is_tensorflow_tensor(x) and not _in_plain_graph(xp, x):
+        found = "TensorFlow is exporting or in forward mode, or infers under XLA or on a tape"
     elif kind == "triton":
         from bwref._passes import triton
 
@@ -113,6 +113,11 @@ def choose(
     if isinstance(found, str):
         return Choice(None, xp.accelerated, narrow, str(found))
     return Choice(found, xp.accelerated, narrow, reason)
+
+
+def _in_plain_graph(xp: Namespace, x: Array) -> bool:
+    """There a kernel stands for a portable twin, which TensorFlow can differentiate and save."""
+    return xp.compiling and xp.engine != "xla" and xp.recorded_by(x) == "autograd"
 
 
 def select(

@@ -39,10 +39,11 @@ MODULES = {
     "frozen": "network_time",
     "fitted": "fitted_cost",
     "snd": "snd_cost",
+    **dict.fromkeys(["every-layer", "every-module", "every-function"], "survey"),
 }
 # These need JAX's CUDA plugin but no GPU, so they run only when named, and only under XLA.
 MODELLED = dict.fromkeys(["gpu-model", "gpu-model-others", "gpu-model-resnet"], "gpu_model.suites")
-ONLY_IN = {"compiled-steps": ["torch"]} | {
+ONLY_IN = {"compiled-steps": ["torch"], "every-module": ["torch"]} | {
     suite: ["jax", "torch"] for suite in MODULES if suite.startswith(("module", "fused"))
 }
 # By default glibc hands every large array's pages back to the system, and faults them in again at

@@ -92,6 +92,7 @@ class TensorFlowNamespace(Namespace):
         # Eager calls are laid out as a graph's are, so that both round alike.
         self.engine = "xla" if traced and private.in_xla() else "graph"
         self.custom_gradients = not (traced and private.saving_without_custom_gradients())
+        self._stays_in_this_process = traced and not (exact or private.is_saving())
         self._on_gpu = bool(tf.config.get_visible_devices("GPU"))
         reduced = not exact and tf.config.experimental.tensor_float_32_execution_enabled()
         self.tf32 = self._on_gpu and reduced and _have_tf32()
@@ -114,7 +115,7 @@ class TensorFlowNamespace(Namespace):
         if private.has_tangents(tensors := flatten(arrays)[0]):
             return "tracer"
         if not tf.executing_eagerly():  # Any graph may be differentiated later.
-            return "autograd" if self.compiling and not private.is_saving() else "tracer"
+            return "autograd" if self._stays_in_this_process else "tracer"
         return "autograd" if private.is_on_a_tape(tensors) else "nothing"
 
     def shape(self, x: Array) -> tuple[Any, ...]:

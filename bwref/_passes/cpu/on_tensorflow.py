@@ -2,7 +2,8 @@
 
 No graph that a user holds contains that op, so each can be saved, converted or compiled. A graph
 calls a function of array operations. As TensorFlow prepares to run it on a CPU, its optimizer swaps
-in a twin that holds the op, by the attribute ``api_implements`` that they share.
+in a twin that holds the op, by the attribute ``api_implements`` that they share. A trace for XLA
+calls the kernels as `on_tensorflow_xla` has them.
 """
 
 import ctypes
@@ -70,7 +71,7 @@ class _Op:
         if private.has_tangents(given):
             return self._portably(given)
 
-        # A training step has its analytic backward pass, so only second derivatives come here.
+        # Training has its analytic backward pass. This serves second derivatives, and inference.
         @tf.custom_gradient
         def call(*given: Any) -> Any:
             with private.stop_recording():

@@ -1,11 +1,13 @@
 """The fused kernels within TensorFlow. The layers' other suites run on them too."""
 
+import re
 import subprocess
 import sys
 
 import keras
 import numpy as np
 import pytest
+import scipy.linalg
 import tensorflow as tf
 from hypothesis import given
 from tensorflow.python.eager import context
@@ -83,6 +85,55 @@ def test_fit_makes_one_call_forward_and_one_backward(rng):
     model.compile("sgd", "mse")
     x, y = rng.normal(size=(50, 6)), rng.normal(size=(50, 70))  # The last batch is short.
     assert native_calls(lambda: model.fit(x, y, verbose=0)) == 2
+
+
+def trained_model(rng, shape):
+    """A model of one layer, inputs for it, and the reference's outputs at inference."""
+    model = keras.Sequential([keras.Input(shape), layer := BatchWhitening(shrinkage=0)])
+    model(x := np.float32(oracle.correlated(rng, (40, *shape))), training=True)
+    stacks = np.float64(layer.moving_covariance)
+    covariances = [stacks[0], stacks[1][:6, :6]]
+    whitening = scipy.linalg.block_diag(
+        *(reference.whitening_matrix(x, "itn-cor") for x in covariances)
+    )
+    return model, x, (x - layer.moving_mean.numpy()) @ whitening.T
+
+
+def test_predict_derives_the_matrices_in_one_call_and_applies_them_in_another(rng):
+    model, x, expected = trained_model(rng, (70,))
+    assert native_calls(lambda: assert_close(model.predict(x, verbose=0), expected, 1e-4)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_trace_of_inference_can_be_a_signature(rng, tmp_path, xla):
+    model, x, expected = trained_model(rng, (70,))
+    traced = tf.function(lambda x: model(x), jit_compile=xla, autograph=False)
+    signature = traced.get_concrete_function(tf.TensorSpec((None, 70)))
+    tf.saved_model.save(model, str(tmp_path), signature)
+    assert not re.search(
+        rb"XlaCallModule|Whitening(Avx|Plain)", (tmp_path / "saved_model.pb").read_bytes()
+    )
+    served = tf.saved_model.load(str(tmp_path))
+    assert_close(*served.signatures["serving_default"](tf.constant(x)).values(), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_trace_of_inference_converts_without_export(rng):
+    import onnxruntime
+    import tf2onnx
+    from ai_edge_litert.interpreter import Interpreter
+
+    model, x, expected = trained_model(rng, (3, 2, 70))
+    signature = [tf.TensorSpec(x.shape, name="x")]
+    traced = tf.function(lambda x: model(x), signature, autograph=False)
+    graph = tf2onnx.convert.from_function(traced, signature)[0].SerializeToString()
+    assert_close(onnxruntime.InferenceSession(graph).run(None, {"x": x})[0], expected, 1e-4)
+    lite = tf.lite.TFLiteConverter.from_concrete_functions([traced.get_concrete_function()], traced)
+    (run := Interpreter(model_content=lite.convert())).allocate_tensors()
+    run.set_tensor(run.get_input_details()[0]["index"], x)
+    run.invoke()
+    assert_close(run.get_tensor(run.get_output_details()[0]["index"]), expected, 1e-4)
 
 
 @pytest.mark.parametrize("synchronized", [False, True])
