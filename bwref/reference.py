@@ -289,9 +289,12 @@ class SteeredWeight:
 
     A slow average follows the features' level, and misses each batch by some vector. If the misses
     keep pointing one way the average lags, and λ rises. If they cancel they are noise, and λ sinks.
+    A batch of fewer than ``enough`` samples cannot get all the weight. That is 16 times the group
+    size for a method that whitens fully, unless its shrinkage is "auto".
     """
 
-    def __init__(self) -> None:
+    def __init__(self, enough: int = 1) -> None:
+        self.enough = enough
         self.level = self.miss = self.squared_miss = self.deviation = 0.0
         self.weight, self.last_m, self.is_first = 0.1, 0, True
 
@@ -311,7 +314,8 @@ class SteeredWeight:
 
             sunk = 1 / (1 / self.weight + 1 / 4)
             least = min(max(full_m / 10_000, sunk, 0.01), 0.1)
-            self.weight = 0.1 if self.is_first else min(max(12 * persistence**2, least), 1)
+            most = min(max(full_m / self.enough, 0.1), 1)
+            self.weight = 0.1 if self.is_first else min(max(12 * persistence**2, least), most)
             self.is_first = False
         return self.weight * m / full_m
 

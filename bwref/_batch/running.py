@@ -12,7 +12,7 @@ from bwref._batch.settings import Settings
 from bwref._batch.shrinkage import shrunk
 from bwref._batch.steering import Steering, batch_weight, counted, steered, steering_shape
 from bwref._matrices.moments import Moments
-from bwref._matrices.solve import whiten_groups, whitening_of_estimate
+from bwref._matrices.solve import has_bounded_gain, whiten_groups, whitening_of_estimate
 from bwref._naming import published_as
 from bwref._passes import choose
 
@@ -89,8 +89,9 @@ class MovingAverage:
     ) -> None:
         fuse = fuse or (lambda function, *constants: partial(function, xp, *constants))
         self._xp, self._settings = xp, settings
-        self._move = fuse(_moved, settings.estimate, settings.momentum)
-        self._move_by_given_momentum = fuse(_moved, settings.estimate)
+        whitens_fully = settings.shrinkage != "auto" and not has_bounded_gain(settings)
+        self._move = fuse(_moved, settings.estimate, whitens_fully, settings.momentum)
+        self._move_by_given_momentum = fuse(_moved, settings.estimate, whitens_fully)
 
     def update(self, state: State, batch: Statistics, replicas: Replicas | None = None) -> State:
         """The state after ``batch``.
@@ -146,6 +147,7 @@ class MovingAverage:
 def _moved(
     xp: Namespace,
     estimate: str,
+    whitens_fully: bool,
     momentum: Any,
     state: State,
     batch: Statistics,
@@ -169,7 +171,8 @@ def _moved(
         samples = count if per_replica is None else per_replica
         steering = counted(xp, Steering(*xp.unstack(state.steering)), samples, usable)
         if is_auto:
-            steering = steered(xp, steering, mean, batch.covariance, batch.whitening, usable)
+            own = (mean, batch.covariance, batch.whitening)
+            steering = steered(xp, steering, *own, usable, whitens_fully=whitens_fully)
             of_mean = 1 - batch_weight(xp, steering)
             of_matrix = Groups.of(mean, matrix).stack(xp, of_mean)[..., None]
         new_steering = xp.stack(list(steering))

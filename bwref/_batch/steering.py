@@ -15,6 +15,9 @@ At rest the weight is 0.1, since a slow drift can hide under large swings. But t
 make a noisy average, so for batches of m samples it sinks on to ``m / 10,000``, though not below
 0.01. It sinks as ``4 / t`` does, slowly enough that the average forgets what came before.
 
+A method that whitens fully amplifies whatever direction the average has missed, and one batch of
+few samples misses many. So unless its shrinkage is "auto", the weight stops at ``m / 16 g``.
+
 The slow average starts at 0, which every level misses. So a new layer hurries for some 50 steps,
 and loses its initial statistics even if only their correlations were wrong.
 """
@@ -29,6 +32,7 @@ _USUAL_WEIGHT = 0.1
 
 _GAIN = 12
 _SAMPLES_AT_REST, _LEAST_WEIGHT = 10_000, 0.01
+_SAMPLES_PER_FEATURE = 16
 _TINY = 1e-30
 
 
@@ -62,7 +66,14 @@ def counted(xp: Namespace, old: Steering, samples: Array, usable: Array) -> Stee
 
 
 def steered(
-    xp: Namespace, old: Steering, mean: Array, covariance: Array, whitening: Array, usable: Array
+    xp: Namespace,
+    old: Steering,
+    mean: Array,
+    covariance: Array,
+    whitening: Array,
+    usable: Array,
+    *,
+    whitens_fully: bool,
 ) -> Steering:
     """``old`` after the batch that was just `counted`, with the weight that it earns."""
     groups, started = Groups.of(mean, covariance), old.weight > 0
@@ -85,7 +96,11 @@ def steered(
 
     resting, sunk = old.usual_samples / _SAMPLES_AT_REST, old.weight / (1 + old.weight / 4)
     at_least = _clipped(xp, xp.where(sunk > resting, sunk, resting), _LEAST_WEIGHT, _USUAL_WEIGHT)
-    weight = _clipped(xp, _GAIN * persistence * persistence, at_least, 1.0)
+    at_most: Array | float = 1.0
+    if whitens_fully:
+        enough = _SAMPLES_PER_FEATURE * groups.size
+        at_most = _clipped(xp, old.usual_samples / enough, _USUAL_WEIGHT, 1.0)
+    weight = _clipped(xp, _GAIN * persistence * persistence, at_least, at_most)
     weight = xp.where(started, weight, _USUAL_WEIGHT)
 
     # A short batch misses by far more than a full one, and would drown dozens of later misses.
@@ -123,5 +138,5 @@ def _squared_lengths(xp: Namespace, groups: Groups, whitening: Array, *vectors: 
     return [groups.unstack(xp, xp.broadcast_to(each, groups.shape[:2])) for each in totals]
 
 
-def _clipped(xp: Namespace, x: Array, least: Array | float, most: float) -> Array:
+def _clipped(xp: Namespace, x: Array, least: Array | float, most: Array | float) -> Array:
     return xp.where(x > least, xp.where(x < most, x, most), least)

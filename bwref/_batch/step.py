@@ -45,7 +45,7 @@ from bwref._batch.running import (
 from bwref._batch.settings import Settings, check_mask
 from bwref._batch.shrinkage import shrunk
 from bwref._matrices.moments import Moments, SplitMoments, across_replicas, divisor
-from bwref._matrices.solve import tolerates_half_precision, whiten_groups, whiten_groups_backward
+from bwref._matrices.solve import has_bounded_gain, whiten_groups, whiten_groups_backward
 from bwref._passes import SWITCH, ChainedStep, Choice, Held, chain_step, choose
 
 _MOST_PLANS = 512
@@ -168,7 +168,7 @@ def _new_plan(
 ) -> "Plan":
     """Choose the kernels. ``dtype`` and ``needs_each_op`` are for `choose`."""
     groups, pick = settings.groups(x.shape), partial(choose, xp, x, needs_each_op=needs_each_op)
-    width, narrow = blocks_of(groups, weight).size, tolerates_half_precision(settings)
+    width, narrow = blocks_of(groups, weight).size, has_bounded_gain(settings)
     choice = pick(dtype, width, axis=settings.axis, narrow=narrow)
     # The small matrices of a half-precision batch are in float32, and so can still be fused.
     for_small = pick(xp.float32 if dtype in xp.half_types else dtype, groups.size)

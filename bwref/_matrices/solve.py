@@ -28,8 +28,8 @@ class Solved(NamedTuple):
     saved: Any  # what the backward pass needs
 
 
-def tolerates_half_precision(settings: MethodSettings) -> bool:
-    """Whether the method's gain is bounded, so that it does not amplify the batch's rounding."""
+def has_bounded_gain(settings: MethodSettings) -> bool:
+    """Whether the method amplifies neither the batch's rounding nor a direction that Σ lacks."""
     return not METHODS[settings.method].needs_definite(settings.iterations)
 
 

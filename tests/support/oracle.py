@@ -85,7 +85,8 @@ def steered_average(batches, method, group_size=None, estimate="covariance", **s
     features = batches[0].shape[1]
     parts = np.split(np.arange(features), range(0, features, group_size or features)[1:])
     mean, matrices, history = np.zeros(features), [np.eye(len(part)) for part in parts], []
-    steering = [reference.SteeredWeight() for _ in parts]
+    whitens_fully = not method.startswith(("bn", "itn")) and settings.get("shrinkage") != "auto"
+    steering = [reference.SteeredWeight(16 * len(parts[0]) if whitens_fully else 1) for _ in parts]
     for batch in (np.asarray(each, np.float64) for each in batches):
         weights = np.zeros(len(parts))
         for i, covariance in enumerate(covariances(batch, group_size, **settings)):

@@ -141,3 +141,12 @@ def test_a_state_without_steering_is_refused(rng):
     x, estimator = rng.normal(size=(20, 3)), bwref.RunningEstimator("zca", momentum="auto")
     with pytest.raises(ValueError, match="`momentum='auto'` needs steering"):
         estimator.update(bwref.RunningEstimator("zca").init(x), x)
+
+
+@pytest.mark.parametrize("method", ["zca", "cholesky"])
+def test_full_whitening_never_goes_by_one_small_batch(rng, method):
+    """16 samples span 15 of 32 directions, and the others would be amplified by 1 / √ε."""
+    batches = [rng.normal(size=(16, 32)) + 0.5 * step for step in range(60)]
+    estimator = bwref.RunningEstimator(method, momentum="auto")
+    y = estimator.whiten(states(batches, method=method)[-1], rng.normal(size=(4000, 32)))
+    assert 0.9 < y.var(axis=0).mean() < 1.3
