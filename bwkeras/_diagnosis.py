@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bwkeras._inspect import data as model_data
-from bwkeras._inspect.layers import find
+from bwkeras._inspect.layers import find, require_usable
 from bwkeras._inspect.norms import norms_of
 from bwkeras._surgery import graph
 from bwkeras._surgery.adapter import KerasAdapter
 from bwkeras._surgery.convert import convert
+from bwkeras.layers._fitted import FittedLayer
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref.internal import diagnosis
 
@@ -29,7 +30,7 @@ def diagnose(
     Each batch starts with the same few probe examples, and the SND is corrected for those and for
     the finite data. Of a layer wider than 2,048 features, only the first 2,048 are examined. At
     most 1 GiB of an iterable is read. Instance, group and switchable whitening are left out, with a
-    note.
+    note. A `Whitening` or a `PatchWhitening` is flagged if its output is far from white.
 
     Args:
         model: A built model. Nested models, custom layers and subclassed models are searched.
@@ -54,7 +55,8 @@ def diagnose(
         (8, 2, 'dropout')
     """
     wanted = diagnosis.examples_wanted(batch_size, num_batches)
-    norms = norms_of(model)
+    require_usable(model)
+    norms = norms_of(model, required=not find(model, FittedLayer))
     inputs = model_data.examples(model, data, wanted)
 
     def run(rows: NDArray[np.intp], with_dropout: bool) -> None:

@@ -2,20 +2,33 @@
 
 import math
 import warnings
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from numpy.typing import NDArray
 
 import bwref
+from bwkeras import _diversity
+from bwkeras._backends import keras_private
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find
 from bwkeras._inspect.norms import KerasNorm, norms_of
 from bwkeras._surgery.adapter import KerasAdapter
 from bwkeras._surgery.recalibrate import recalibrate_in_training
 from bwkeras.layers import BatchWhitening
-from bwref.internal import check_count, pooling
+from bwref.internal import (
+    check_choice,
+    check_count,
+    estimated_whitening,
+    extended,
+    namespace_of,
+    pooling,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 __all__ = ["Recalibrate", "WhiteningMonitor"]
 
@@ -88,9 +101,10 @@ class Recalibrate(keras.callbacks.Callback):
 
 
 class WhiteningMonitor(keras.callbacks.Callback):
-    """Adds each whitening layer's conditioning and noise to the logs of every epoch.
+    """Follows each whitening layer's conditioning and noise, and draws the paper's Figure 6.
 
-    Put it before ``TensorBoard`` or ``CSVLogger`` in the list of callbacks. The keys are:
+    At the end of each epoch it adds these keys to the logs. They reach the ``History``, and any
+    ``TensorBoard`` or ``CSVLogger`` that comes later in the list, but not the progress line.
 
     - ``PATH/condition``: the largest condition number of a group's moving covariance, or the
       square of that of its moving whitening matrix.
@@ -102,13 +116,26 @@ class WhiteningMonitor(keras.callbacks.Callback):
     as in a frozen layer, and too high for a layer that is called twice in a step. A short batch
     counts with the weight that `bwref.RunningEstimator` gives it.
 
+    Attributes:
+        diversities: For each layer's path, a `bwref.Diversity` of Σ under ``"covariance"`` and one
+            of G under ``"whitening"``, over all batches of the latest ``fit``. Each has the entries
+            of all groups in one vector. ItN's G does not tell its Σ, so a layer that averages that
+            G has only the second.
+
     Example:
         >>> model = keras.Sequential([keras.Input((4,)), BatchWhitening(name="white")])
         >>> model.compile("sgd", "mse")
-        >>> x = np.random.default_rng(0).normal(size=(256, 4))
-        >>> sorted(model.fit(x, x, callbacks=[WhiteningMonitor()], verbose=0).history)
+        >>> x, monitor = np.random.default_rng(0).normal(size=(256, 4)), WhiteningMonitor()
+        >>> sorted(model.fit(x, x, callbacks=[monitor], verbose=0).history)
         ['loss', 'white/condition', 'white/diversity', 'white/normalized_diversity']
+        >>> monitor.diversities["white"]["whitening"].deviation.shape
+        (16,)
     """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.diversities: dict[str, dict[str, bwref.Diversity]] = {}
+        self._logged: set[str] = set()
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         if not find(self.model, BatchWhitening) and self.model.built:
@@ -120,38 +147,61 @@ class WhiteningMonitor(keras.callbacks.Callback):
                 "WhiteningMonitor must see every batch, so compile with `steps_per_execution=1`. "
                 f"Received: steps_per_execution={steps}"
             )
+        self.diversities = {}
+        for bar in keras_private.progress_bars():
+            bar.on_epoch_end = partial(self._without_own_keys, type(bar).on_epoch_end, bar)
+
+    def _without_own_keys(self, show: Any, bar: Any, epoch: int, logs: Any = None) -> None:
+        show(bar, epoch, {key: x for key, x in (logs or {}).items() if key not in self._logged})
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._averages = {path: average for path, _, average in self._read()}
-        self._diversities: dict[str, bwref.Diversity] = {}
+        self._of_epoch: dict[str, bwref.Diversity] = {}
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
         for path, norm, new in self._read():
             old, self._averages[path] = self._averages.get(path), new
             if old is None or np.array_equal(old, new):
                 continue
-            matrices = old + (new - old) / norm.last_weights()
-            entries = np.concatenate([part.ravel() for part in _unpadded(norm, matrices)])
-            so_far = self._diversities.get(path)
-            self._diversities[path] = (
-                so_far.update(entries) if so_far else bwref.diversity([entries])
-            )
+            both = _both_estimates(norm, old + (new - old) / norm.last_weights())
+            _extend(self._of_epoch, path, both[norm.settings.estimate])
+            for estimate, entries in both.items():
+                _extend(self.diversities.setdefault(path, {}), estimate, entries)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        logs = {} if logs is None else logs
         for path, norm, average in self._read():
             # BN's groups of one would always give 1, so its features are taken together.
             if norm.settings.method == "bn":
                 condition = average.max() / average.min()
             else:
                 condition = max(np.linalg.cond(part).max() for part in _unpadded(norm, average))
-            logs[f"{path}/condition"] = float(condition) ** (
-                1 + (norm.settings.estimate == "whitening")
-            )
-            seen = self._diversities.get(path)
-            logs[f"{path}/diversity"] = float(seen.deviation.mean()) if seen else math.nan
-            normalized = float(seen.normalized.mean()) if seen else math.nan
-            logs[f"{path}/normalized_diversity"] = normalized
+            seen = self._of_epoch.get(path)
+            own = {
+                f"{path}/condition": float(condition)
+                ** (1 + (norm.settings.estimate == "whitening")),
+                f"{path}/diversity": float(seen.deviation.mean()) if seen else math.nan,
+                f"{path}/normalized_diversity": float(seen.normalized.mean()) if seen else math.nan,
+            }
+            self._logged.update(own)
+            if logs is not None:
+                logs.update(own)
+
+    def plot(self, layer: str | None = None) -> "Figure":
+        """Histograms of δ and δ̃ over the entries of Σ and of G, as a matplotlib figure.
+
+        Args:
+            layer: A key of ``diversities``. By default all layers are taken together.
+        """
+        if not self.diversities:
+            raise ValueError("The monitor has seen no layer learn yet: pass it to `fit`")
+        paths = list(self.diversities)
+        paths = paths if layer is None else [check_choice("layer", layer, paths)]
+        parts: dict[str, list[bwref.Diversity]] = {}
+        for path in paths:
+            for estimate, diversity in self.diversities[path].items():
+                parts.setdefault(estimate, []).append(diversity)
+        title = paths[0] if len(paths) == 1 else f"all {len(paths)} layers"
+        return _diversity.draw(_diversity.summary(parts), title)
 
     def _read(self) -> list[tuple[str, KerasNorm, NDArray[np.float64]]]:
         # On JAX it is reading `self.model` that brings the variables up to date.
@@ -160,5 +210,29 @@ class WhiteningMonitor(keras.callbacks.Callback):
         return [(path, norm, norm.second_moments()) for path, norm in norms.items()]
 
 
-def _unpadded(norm: KerasNorm, matrices: NDArray[Any]) -> list[NDArray[Any]]:
+def _both_estimates(norm: KerasNorm, matrices: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """The entries of a batch's Σ and G, given the ``matrices`` that the layer averages."""
+    both: dict[str, Any]
+    if norm.settings.estimate == "covariance":
+        state = bwref.RunningState(norm.mean(), matrices)
+        whitening = estimated_whitening(namespace_of(matrices), norm.settings, state)
+        both = {"covariance": matrices, "whitening": whitening}
+    elif norm.settings.method.startswith("itn"):
+        both = {"whitening": matrices}
+    else:
+        both = {
+            "covariance": np.linalg.inv(matrices.swapaxes(1, 2) @ matrices),
+            "whitening": matrices,
+        }
+    return {
+        estimate: np.concatenate([part.ravel() for part in _unpadded(norm, stack)])
+        for estimate, stack in both.items()
+    }
+
+
+def _unpadded(norm: KerasNorm, matrices: Any) -> list[NDArray[Any]]:
     return [np.asarray(part) for part in norm.groups.unpad(matrices)]
+
+
+def _extend(diversities: dict[str, bwref.Diversity], key: str, entries: NDArray[Any]) -> None:
+    diversities[key] = extended(diversities.get(key, bwref.Diversity(0, 0.0, 0.0)), entries)

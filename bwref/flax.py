@@ -19,7 +19,7 @@ from bwref._arrays.namespaces import namespace_of
 from bwref._arrays.replicas import Replicas
 from bwref._batch import step, stored
 from bwref._batch.recovery import RECOVERIES, scaling_weight, weight_shape
-from bwref._batch.running import initial_state, state_from
+from bwref._batch.running import estimated_whitening, initial_state, state_from
 from bwref._batch.settings import (
     DEFAULT_GROUP_SIZE,
     DEFAULT_METHOD,
@@ -196,9 +196,7 @@ class BatchWhitening(nnx.Module):
         if infers is None:
             allowed = "True or False in the constructor, in the call, or by `train()` or `eval()`"
             raise refuse("use_running_average", None, allowed)
-        given = {name: getattr(self, name) for name in _SETTINGS}
-        settings = Settings(**given, synchronized=self.axis_name is not None)
-        self._check_stamps(settings)
+        settings = self._settings()
         x = jnp.asarray(x)
         if jnp.iscomplexobj(x):
             raise refuse("x.dtype", x.dtype, "a real type")
@@ -240,6 +238,16 @@ class BatchWhitening(nnx.Module):
             variable[...] = value.astype(variable.dtype)
         return jnp.astype(y, result)
 
+    def whitening_matrix(self) -> Any:
+        """The G that inference goes by, for each group: shape (groups, g, g).
+
+        A smaller last group is padded as the identity is. The learned scale is no part of it.
+        """
+        settings = self._settings()
+        matrix = getattr(self, settings.estimate)[...]
+        state = state_from(self.mean[...], matrix.astype(_wide(matrix.dtype)))
+        return estimated_whitening(namespace_of(matrix), settings, state)
+
     def set_view(self, use_running_average: bool | None = None) -> None:
         """For ``nnx.view``.
 
@@ -250,7 +258,10 @@ class BatchWhitening(nnx.Module):
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
-    def _check_stamps(self, settings: Settings) -> None:
+    def _settings(self) -> Settings:
+        """From the attributes. A state whose stamps tell of other settings is refused."""
+        given = {name: getattr(self, name) for name in _SETTINGS}
+        settings = Settings(**given, synchronized=self.axis_name is not None)
         found: dict[str, Any] = {"method": settings.method}
         if hasattr(self, "method_stamp"):
             by_length = {_stamp_length(name): name for name in (*METHODS, settings.method)}
@@ -258,6 +269,7 @@ class BatchWhitening(nnx.Module):
         if hasattr(self, "iterations_stamp"):
             found = stored.meaning(found["method"], self.iterations_stamp.shape[-1])
         stored.require_same(stored.meaning(settings.method, settings.iterations), found)
+        return settings
 
     def _replicas(self) -> Replicas | None:
         if self.axis_name is None:

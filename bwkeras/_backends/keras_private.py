@@ -1,5 +1,6 @@
 """Every use of Keras's private API. A Keras release that renames something is mended here."""
 
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -76,6 +77,22 @@ def set_trainable_alone(layer: keras.Layer, trainable: bool) -> None:
 def is_inferring_shapes() -> bool:
     """Whether Keras is calling a layer only to learn the shape of its output."""
     return bool(symbolic_scope.in_symbolic_scope())
+
+
+def progress_bars() -> list[Any]:
+    """The ``ProgbarLogger`` of the `fit` that is calling a callback now, if it has one.
+
+    Keras tells a callback nothing of the others, so their list is looked for among its callers.
+    """
+    owners = (
+        frame.f_locals.get("self")
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_name == "on_train_begin"
+    )
+    lists = [each for each in owners if isinstance(each, keras.callbacks.CallbackList)]
+    return [
+        x for each in lists for x in each.callbacks if isinstance(x, keras.callbacks.ProgbarLogger)
+    ]
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

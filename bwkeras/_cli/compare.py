@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
         }
     if arguments.layers:
         layers = arguments.layers[0] if len(arguments.layers) == 1 else arguments.layers
-        settings["candidates"] = comparison.checked_candidates(settings.get("candidates"), "layers")
-        for candidate in settings["candidates"].values():
-            candidate["layers"] = layers
+        given = settings.get("candidates", comparison.DEFAULT_CANDIDATES)
+        settings["candidates"] = {name: {**each, "layers": layers} for name, each in given.items()}
     name = arguments.model.stem if arguments.model else "example"
     folder = arguments.out or files.unused_folder(f"{name}-comparison")
     files.prepare(folder, _FILES, overwrite=arguments.overwrite)

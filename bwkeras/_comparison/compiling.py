@@ -34,6 +34,7 @@ class CompileSettings:
                 "are what is compared, so call `model.compile(...)` first."
             )
         self._model, self._arguments = model, keras_private.compile_arguments(model)
+        self._given = model.optimizer
         self._optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         if hasattr(self._optimizer, "optimizers"):
             raise ValueError("The model has several optimizers, and only one rate can be tuned")
@@ -45,17 +46,19 @@ class CompileSettings:
         self._rate = 0.0 if self._schedule else _decimal(rate)
 
     def compile(self, copy: keras.Model) -> Callable[[float], None]:
-        """Compile ``copy`` with a new optimizer. Returns what sets the factor on its rate."""
+        """Compile ``copy``, or the model, with a new optimizer. Returns what scales its rate."""
         scaled = _Scaled(self._schedule) if self._schedule else None
         config = keras_private.config_without_rate(self._optimizer)
         optimizer = type(self._optimizer).from_config({**config, "learning_rate": scaled or 1.0})
         if scaled:
             scaled.factor = optimizer.add_variable((), "ones", "float32", name="rate_factor")
         keras_private.copy_decay_exclusions(self._optimizer, optimizer, _twins(self._model, copy))
-        outer, given = optimizer, self._model.optimizer
+        outer, given = optimizer, self._given
         if given is not self._optimizer:
             outer = type(given)(optimizer, given.initial_scale, given.dynamic_growth_steps)
-        copy.compile(**{**self._arguments, "optimizer": outer, "auto_scale_loss": False})
+        # The model itself has been through any `compile` of its own class, with other arguments.
+        kind = keras.Model if copy is self._model else type(copy)
+        kind.compile(copy, **{**self._arguments, "optimizer": outer, "auto_scale_loss": False})
         outer.build(copy.trainable_variables)
 
         def set_factor(factor: float) -> None:

@@ -27,18 +27,28 @@ class Inputs(NamedTuple):
 
 
 class Contender:
-    """``metric`` names its score, and ``rises`` says whether higher is better, if that is known."""
+    """``metric`` names its score, and ``rises`` says whether higher is better, if that is known.
 
-    def __init__(self, model: keras.Model, compiled: CompileSettings) -> None:
-        self._model, self._set_factor = model, compiled.compile(model)
-        variables = [*model.variables, *model.optimizer.variables]
-        self._start = [(variable, np.array(to_numpy(variable))) for variable in variables]
+    ``made_with(seed)`` gives the model to start from. The first seed's is the one that trains.
+    """
+
+    def __init__(
+        self,
+        made_with: Callable[[int], keras.Model],
+        compiled: CompileSettings,
+        *,
+        recalibrates: bool,
+    ) -> None:
+        self.model, self.compiled = made_with(0), compiled
+        self._set_factor = compiled.compile(self.model)
+        self._made_with, self._recalibrates = made_with, recalibrates
+        self._start = _values([*self.model.variables, *self.model.optimizer.variables])
         self.metric = "loss"
         self.rises: bool | None = False
 
     def check_data(self, inputs: Inputs) -> None:
         """Refuse NaN and infinity in the data, unless the model and its loss cope with them."""
-        model = self._model
+        model = self.model
         for data in filter(None, (inputs.validation, inputs.test, inputs.training)):
             step = model.train_on_batch if data is inputs.training else model.test_on_batch
             for part, batch in data.non_finite_batches():
@@ -54,21 +64,49 @@ class Contender:
 
     def warm_up(self, inputs: Inputs) -> None:
         """Take one step, which traces it, finds what does not fit, and names the first metric."""
-        model = self._model
+        model = self.model
         self._restart(factor=0, seed=0)
         with backend.seeded(0):
-            history = model.fit(
-                inputs.training.for_keras, steps_per_epoch=1, shuffle=False, verbose=0
-            )
+            history = self._step(inputs)
             for data in filter(None, (inputs.validation, inputs.test)):
                 model.evaluate(data.for_keras, steps=1, verbose=0)
-        recalibrate_in_training(model, inputs.sample)
+            model.reset_metrics()
+            logs = model.test_on_batch(*next(inputs.validation.batches().batches), return_dict=True)
         if first := keras_private.first_metric(model):
             name, rises = first
             # With several outputs, the name of one comes first.
-            keys = [key for key in history.history if key == name or key.endswith(f"_{name}")]
-            if keys:
+            if keys := [key for key in logs if key == name or key.endswith(f"_{name}")]:
                 self.metric, self.rises = name if name in keys else keys[0], rises
+        self._require_usual_steps(history, logs)
+        if self._recalibrates:
+            recalibrate_in_training(model, inputs.sample)
+
+    def _require_usual_steps(self, history: Any, logs: Any) -> None:
+        """A `train_step` or a `test_step` of the user's own may bypass what is measured."""
+        model, tracked = self.model, self.model.get_metrics_result()
+        has_scale = hasattr(model.optimizer, "inner_optimizer")  # That may skip its first steps.
+        if not (has_scale or to_numpy(model.optimizer.iterations)):
+            problem = "`train_step` must apply `self.optimizer`, whose rate is tuned"
+        elif "loss" not in history or "loss" not in logs:
+            problem = "`train_step` and `test_step` must return a 'loss'"
+        elif not np.allclose(
+            number(tracked.get(self.metric, math.inf)), number(logs[self.metric]), equal_nan=True
+        ):
+            problem = f"`test_step` must keep {self.metric!r} in one of `self.metrics`"
+        else:
+            return
+        raise ValueError(f"The model {model.name!r} cannot be compared: its {problem}.")
+
+    def weights_after_two_steps(self, inputs: Inputs) -> list[Any]:
+        self._restart(factor=1, seed=0)
+        with backend.seeded(0):
+            self._step(inputs)
+            self._step(inputs)
+        return [value for _, value in _values(self.model.trainable_variables)]
+
+    def _step(self, inputs: Inputs) -> Any:
+        data = inputs.training.for_keras
+        return self.model.fit(data, steps_per_epoch=1, shuffle=False, verbose=0).history
 
     def train(
         self,
@@ -78,16 +116,17 @@ class Contender:
         report: Callable[[comparison.Epoch], None],
     ) -> None:
         """Train from the start, ``report`` each epoch, and fill in the trial's last fields."""
-        model = self._model
+        model = self.model
 
         def end_epoch(index: int, steps: int, seconds: float, logs: Any) -> None:
             if last := index + 1 == epochs:
                 # With `use_ema`, the weights that `fit` leaves are their moving averages.
                 model.optimizer.finalize_variable_values(model.trainable_weights)
-            loss, training_score = (number(logs[key]) for key in ("loss", self.metric))
+            loss = number(logs["loss"])
             # Training goes on from its own statistics, which `renorm` reads.
             with restoring(model.non_trainable_weights):
                 score = self._validate(inputs) if math.isfinite(loss) else math.nan
+                training_score = number(logs.get(self.metric, score))
                 report(epoch := comparison.Epoch(steps, seconds, score, loss, training_score))
                 model.stop_training = epoch.diverged
                 if last and not epoch.diverged:
@@ -102,22 +141,33 @@ class Contender:
             data = inputs.training.for_keras
             model.fit(data, epochs=epochs, shuffle=False, callbacks=callbacks, verbose=0)
 
-    def _restart(self, factor: float, seed: int) -> None:
+    def reset(self) -> None:
+        """Give every variable its first value again."""
         for variable, value in self._start:
+            variable.assign(value.copy())  # JAX may use the array's memory and then overwrite it.
+
+    def _restart(self, factor: float, seed: int) -> None:
+        self.reset()
+        source = self._made_with(seed)
+        if [x.shape for x in source.variables] != [x.shape for x in self.model.variables]:
+            raise ValueError(f"The function that builds {source.name!r} gave two different models")
+        for variable, (_, value) in zip(
+            self.model.variables, _values(source.variables), strict=True
+        ):
             is_seed = variable.name == "seed_generator_state"
-            # A copy, since JAX may use the array's memory and then overwrite it.
-            variable.assign(value ^ np.array([seed, 0], value.dtype) if is_seed else value.copy())
+            variable.assign(value ^ np.array([seed, 0], value.dtype) if is_seed else value)
         self._set_factor(factor)
 
     def _validate(self, inputs: Inputs) -> float:
         try:
-            recalibrate_in_training(self._model, inputs.sample)
+            if self._recalibrates:
+                recalibrate_in_training(self.model, inputs.sample)
         except ValueError:  # It worked in `warm_up`, so the activations have overflowed.
             return math.nan
         return self._score(inputs.validation)
 
     def _score(self, data: Reading) -> float:
-        logs = self._model.evaluate(data.for_keras, verbose=0, return_dict=True)
+        logs = self.model.evaluate(data.for_keras, verbose=0, return_dict=True)
         # A metric such as accuracy stays finite when the outputs do not.
         return number(logs[self.metric]) if math.isfinite(logs["loss"]) else math.nan
 
@@ -190,6 +240,10 @@ def _pieces(batch: Any, cuts: int) -> Iterator[tuple[Any, float]]:
 def number(value: Any) -> float:
     """A metric with one value for each class counts by their mean."""
     return float(np.mean(to_numpy(value)))
+
+
+def _values(variables: Iterable[Any]) -> list[tuple[Any, Any]]:
+    return [(variable, np.array(to_numpy(variable))) for variable in variables]
 
 
 def _float64(variable: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from bwkeras._backends import backend, statistics_dtype
 from bwkeras._inspect.layers import find, require_usable, to_numpy
 from bwkeras.layers import BatchWhitening, SwitchableWhitening, Whitening
+from bwkeras.layers._fitted import FittedLayer
 from bwkeras.layers._per_example import PerExampleWhitening
 from bwref import Moments
 from bwref.internal import Array, Form, Namespace, Settings, listing, namespace_of, step, views
@@ -56,11 +57,14 @@ class KerasNorm(views.NormView):
                 deviation.assign(np.sqrt(moments.covariance[:, 0, 0] + layer.epsilon))
 
 
-def norms_of(model: keras.Model, *, switchable: bool = False) -> dict[str, Any]:
-    """The norm layers of a built model, which must have some."""
+def norms_of(
+    model: keras.Model, *, switchable: bool = False, required: bool = True
+) -> dict[str, Any]:
+    """The norm layers of a built model, which must have some if they are ``required``."""
     require_usable(model)
     kinds = (keras.layers.BatchNormalization, BatchWhitening)
-    if found := find(model, (*kinds, SwitchableWhitening) if switchable else kinds):
+    found = find(model, (*kinds, SwitchableWhitening) if switchable else kinds)
+    if found or not required:
         return found
     message = f"The model {model.name!r} has no BatchNormalization or BatchWhitening layer"
     if others := find(model, PerExampleWhitening):
@@ -72,3 +76,8 @@ def fitted_map(layer: Whitening) -> tuple[Form, Sequence[views.Values]]:
     """An adapted `Whitening` layer's form, and the arrays that `Form.apply` takes."""
     layer._require_adapted()
     return layer._form, [to_numpy(weight).astype(np.float64) for weight in layer._statistics]
+
+
+def white_rows(layer: FittedLayer, shape: Sequence[int], y: Any) -> tuple[Any, bool]:
+    """The rows of a fitted layer's output that should be white, and whether they are centred."""
+    return layer._white_rows(tuple(shape), to_numpy(keras.ops.cast(y, "float32")))

@@ -1,7 +1,7 @@
 """A Keras model as the shared tools see it: finding its norms, and running it under watch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -9,9 +9,10 @@ import keras
 from bwkeras._backends.streams import Stream
 from bwkeras._inspect import data as model_data
 from bwkeras._inspect.layers import find, left_unchanged, require_usable, wrapping
-from bwkeras._inspect.norms import KerasNorm
+from bwkeras._inspect.norms import KerasNorm, white_rows
 from bwkeras._surgery import graph
 from bwkeras.layers import PatchWhitening
+from bwkeras.layers._fitted import FittedLayer
 from bwkeras.layers._inputs import ragged_values, require_whole_samples
 from bwref.internal import adapter, namespace_of
 
@@ -73,6 +74,17 @@ class KerasAdapter:
 
         with wrapping(paths, wrapper), left_unchanged(self._model):
             yield
+
+    def watching_fitted(self, observe: adapter.ObserveFitted) -> AbstractContextManager[None]:
+        paths = {layer: path for path, layer in find(self._model, FittedLayer).items()}
+
+        def wrapper(layer: Any, call: Any, inputs: Any) -> Any:
+            y = ragged_values(outputs := call(inputs))
+            if namespace_of(y).is_concrete(y):
+                observe(paths[layer], *white_rows(layer, inputs.shape, y))
+            return outputs
+
+        return wrapping(paths, wrapper)
 
     def examples(self, batch: Any) -> int:
         return model_data.examples_in(batch)

@@ -123,7 +123,7 @@ def convert(
     graph.require_reachable(
         model,
         list(chosen.values()),
-        "Leave them out with `layers`, or write BatchWhitening in their place in the source.",
+        f"Leave them out with `layers`. {choosing.ADVICE_TO_BUILD}",
     )
     batch, stream = None, None
     if data is not None:

@@ -59,10 +59,14 @@ def recalibrate(
     pooling.recalibrate(KerasAdapter(model), norms, batches, spared)
 
 
+def recalibratable(model: keras.Model) -> dict[str, Any]:
+    found = find(model, (keras.layers.BatchNormalization, BatchWhitening, SwitchableWhitening))
+    return {path: layer for path, layer in found.items() if layer.trainable and layer.built}
+
+
 def recalibrate_in_training(model: keras.Model, batches: Sequence[Any]) -> None:
     """As `recalibrate`, but a frozen norm, or none at all, is nothing to report."""
-    found = find(model, (keras.layers.BatchNormalization, BatchWhitening, SwitchableWhitening))
-    if norms := {path: layer for path, layer in found.items() if layer.trainable}:
+    if norms := recalibratable(model):
         adapter = KerasAdapter(model)
         for path, pooled in pooling.collect(adapter, norms, batches).items():
             pooled.store(adapter.view(norms[path]))

@@ -194,6 +194,16 @@ class BatchWhitening(LayerWithStatistics):
         variances = Groups.of(self.moving_mean, covariance).unstack(xp, xp.diagonal(covariance))
         return xp.where(variances > self.epsilon, variances - self.epsilon, 0.0)
 
+    def whitening_matrix(self) -> Any:
+        """The G that inference goes by, for each group: shape (groups, g, g).
+
+        A smaller last group is padded as the identity is. The learned scale is no part of it.
+        """
+        if not self.built:
+            raise ValueError(f"The layer {self.name!r} is not built: call it, or load its weights")
+        state = self._state()
+        return estimated_whitening(namespace_of(state.matrix), self._settings, state)
+
     def build(self, input_shape: Sequence[int | None]) -> None:
         groups = self._settings.groups(input_shape)
         features = groups.features
@@ -292,10 +302,7 @@ class BatchWhitening(LayerWithStatistics):
         return self._read(inputs)
 
     def _whitening_in_numpy(self) -> NDArray[Any]:
-        """The G that inference goes by, as this backend computes it."""
-        state = self._state()
-        whitening = estimated_whitening(namespace_of(state.matrix), self._settings, state)
-        return np.asarray(keras.ops.convert_to_numpy(whitening))
+        return np.asarray(keras.ops.convert_to_numpy(self.whitening_matrix()))
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)

@@ -50,6 +50,10 @@ class FittedLayer(keras.layers.Layer):
     def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         raise NotImplementedError
 
+    def _white_rows(self, shape: Sequence[int], y: NDArray[Any]) -> tuple[NDArray[Any], bool]:
+        """What should be white in the output for an input of ``shape``, and whether centred."""
+        raise NotImplementedError
+
     def _add_statistics(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         settings = {"initializer": "zeros", "trainable": False, "autocast": False}
         for name, shape in shapes.items():

@@ -109,6 +109,9 @@ class PatchWhitening(FittedLayer):
     def _map(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         return self._patches.apply(xp, x, weights)
 
+    def _white_rows(self, shape: Sequence[int], y: Any) -> tuple[Any, bool]:
+        return self._patches.inner_rows(y), True
+
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),

@@ -24,6 +24,7 @@ from bwref.internal import (
     check_transform,
     is_array,
     is_labelled,
+    namespace_of,
     published_as,
     refuse,
     without_labels,
@@ -132,6 +133,10 @@ class Whitening(FittedLayer):
         """Where the features are in an input of ``shape``, and in its output."""
         is_one_example = len(shape) + 1 == self._adapted_rank
         return self._form.layouts((1, *shape) if is_one_example else shape, self.feature_shape)
+
+    def _white_rows(self, shape: Sequence[int], y: Any) -> tuple[Any, bool]:
+        rows: Any = self._layouts(shape)[1].rows(namespace_of(y), y)
+        return rows[:0] if self._form.invert else rows, self._form.options.center
 
     def _add_weights(self, feature_shape: tuple[int, ...]) -> None:
         self._add_statistics(self._form.shapes(math.prod(feature_shape)))

@@ -1,12 +1,15 @@
 """Stochastic normalization disturbance (SND): how much a sample's output depends on its batch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bwref._analysis import layers
 from bwref._arrays.checks import check_axis, check_count, refuse
 from bwref._arrays.inputs import as_array, read, require_finite, require_values
 from bwref._arrays.namespaces import Array, Namespace, namespace_of
@@ -15,6 +18,9 @@ from bwref._batch.step import plan_for
 from bwref._naming import published_as
 
 Normalizer = str | Callable[[Any], Any]
+
+_Normalize = Callable[[Array, NDArray[np.intp]], Array]
+"""From a batch and the numbers of some of its feature vectors to their outputs."""
 
 _EXAMPLES_PER_PROBE = 50
 """Probes share a batch, and so one decomposition, up to one for this many examples.
@@ -60,11 +66,11 @@ def snd(
     group_size: int | None = None,
     num_batches: int = 200,
     num_samples: int = 20,
-    epsilon: float = 1e-5,
+    epsilon: float = 1e-3,
     iterations: int = 5,
     shrinkage: float | str | None = 0,
     rng: Any = None,
-    axis: int = -1,
+    axis: int | None = None,
 ) -> float:
     """The stochastic normalization disturbance: Eq. 3 of Huang et al. (2020).
 
@@ -78,12 +84,15 @@ def snd(
         data: Examples along the first axis. Batches are made of whole examples. In feature maps,
             a probe is the feature vector at one position of its example.
         method: As for `whiten`, and so are ``group_size``, ``epsilon``, ``iterations``,
-            ``shrinkage`` and ``axis``. Or a function from a batch to its normalized batch, of the
-            same shape.
+            and ``shrinkage``. Or a function from a batch to its normalized batch, of the same
+            shape. Or a layer or module of Keras, PyTorch or Flax, with its own settings, scale and
+            shift. That runs in training mode, and is not changed.
         batch_size: Examples in a batch, the probe's included.
         num_batches: s.
         num_samples: N.
         rng: A seed or generator, as for ``numpy.random.default_rng``.
+        axis: The feature axis. By default it is a layer's own, or 1 for a PyTorch module, and
+            otherwise the last.
 
     Example:
         >>> data = np.random.default_rng(0).normal(size=(5000, 16))
@@ -113,11 +122,11 @@ def snd_details(
     group_size: int | None = None,
     num_batches: int = 200,
     num_samples: int = 20,
-    epsilon: float = 1e-5,
+    epsilon: float = 1e-3,
     iterations: int = 5,
     shrinkage: float | str | None = 0,
     rng: Any = None,
-    axis: int = -1,
+    axis: int | None = None,
 ) -> Disturbance:
     """`snd` with its standard error, each probe's value and the normalized outputs.
 
@@ -130,6 +139,7 @@ def snd_details(
     data = as_array("data", data)
     require_values("snd", data)
     xp, shape = namespace_of(data), tuple(data.shape)
+    axis = layers.feature_axis(method) if axis is None else axis
     check_axis(axis, shape)
     if axis % len(shape) == 0:
         raise refuse("axis", axis, "another axis than the first, which holds the examples")
@@ -139,14 +149,16 @@ def snd_details(
     batch_size = check_count("batch_size", batch_size, 2, (shape[0], examples))
     num_samples = check_count("num_samples", num_samples, 1, (shape[0], examples))
     num_batches = check_count("num_batches", num_batches, 2)
+    normalizing: AbstractContextManager[_Normalize]
     if callable(method):
         if group_size is not None:
-            raise refuse("group_size", group_size, "None when `method` is a function")
+            raise refuse("group_size", group_size, "None when `method` is a function or a layer")
         if shrinkage:
-            raise refuse("shrinkage", shrinkage, "0 when `method` is a function")
-        normalize = _by_function(method, axis)
+            raise refuse("shrinkage", shrinkage, "0 when `method` is a function or a layer")
+        normalizing = _by_function(method, axis)
     else:
-        normalize = _by_method(Settings(method, axis, group_size, epsilon, iterations, shrinkage))
+        settings = Settings(method, axis, group_size, epsilon, iterations, shrinkage)
+        normalizing = nullcontext(_by_method(settings))
     require_finite("data", data)
 
     rng = np.random.default_rng(rng)
@@ -162,9 +174,9 @@ def snd_details(
 
     per_batch = 1 + batch_size // _EXAMPLES_PER_PROBE
     shares = np.array_split(np.arange(num_samples), -(-num_samples // per_batch))
-    outputs = xp.stack(
-        [xp.concat([outputs_in_one_batch(share) for share in shares]) for _ in range(num_batches)]
-    )
+    with normalizing as normalize:
+        batches = [list(map(outputs_in_one_batch, shares)) for _ in range(num_batches)]
+    outputs = xp.stack(list(map(xp.concat, batches)))
     probes = np.column_stack([chosen, *(np.unravel_index(places, positions) if positions else ())])
     return disturbance(xp, outputs, probes)
 
@@ -190,7 +202,7 @@ def _vectors(xp: Namespace, batch: Array, axis: int, rows: NDArray[np.intp]) -> 
     return xp.rows(xp.reshape(last, (-1, batch.shape[axis])), rows)
 
 
-def _by_method(settings: Settings) -> Callable[[Array, NDArray[np.intp]], Array]:
+def _by_method(settings: Settings) -> _Normalize:
     def normalize(batch: Array, rows: NDArray[np.intp]) -> Array:
         xp, batch, _ = read("data", batch)
         plan = plan_for(xp, settings, batch)
@@ -202,14 +214,14 @@ def _by_method(settings: Settings) -> Callable[[Array, NDArray[np.intp]], Array]
     return normalize
 
 
-def _by_function(
-    function: Callable[[Any], Any], axis: int
-) -> Callable[[Array, NDArray[np.intp]], Array]:
-    def normalize(batch: Array, rows: NDArray[np.intp]) -> Array:
+@contextmanager
+def _by_function(method: Callable[[Any], Any], axis: int) -> Iterator[_Normalize]:
+    def normalize(run: Callable[[Any], Any], batch: Array, rows: NDArray[np.intp]) -> Array:
         given = read("data", batch)
-        result = given.companion("method(batch)", function(given.array), tuple(batch.shape))
+        result = given.companion("method(batch)", run(given.array), tuple(batch.shape))
         outputs = given.xp.stop_gradient(_vectors(given.xp, result, axis, rows))
         require_finite("method(batch)", outputs)
         return outputs
 
-    return normalize
+    with layers.in_training(method) as function:
+        yield partial(normalize, function)

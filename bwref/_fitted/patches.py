@@ -133,6 +133,14 @@ class Patches:
         bias = (center - mean).ravel() @ matrix
         return [center, matrix.reshape(self.shapes(len(center))["kernel"]), bias]
 
+    def inner_rows(self, y: NDArray[Any]) -> NDArray[Any]:
+        """A row for each output of a patch without padding. Only those were made white."""
+        y = np.moveaxis(y, -3, -1) if self.channels_first else y
+        margins = [n // 2 for n in self.size] if isinstance(self.padding, str) else self.padding
+        top, left = (-(-margin // step) for margin, step in zip(margins, self.stride, strict=True))
+        inner = y[..., top : y.shape[-3] - top, left : y.shape[-2] - left, :]
+        return inner.reshape(-1, y.shape[-1])
+
     def apply(self, xp: Namespace, x: Array, weights: Sequence[Array]) -> Array:
         """The convolution of a batch of images, or of one."""
         if len(x.shape) == 3:

@@ -1,9 +1,12 @@
 """What the tools need of a framework. Keras and PyTorch each implement it once."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+import numpy as np
 
 from bwref._tools.views import NormView
 
@@ -14,6 +17,9 @@ COLOR_CHANNELS = 4
 
 Observe = Callable[[str, Any, Any], None]
 """Is shown a norm's path, its input and its mask or None, as the framework's own tensors."""
+
+ObserveFitted = Callable[[str, Any, bool], None]
+"""Is shown a fitted layer's path, its output as NumPy's rows, and whether it subtracts a mean."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +71,27 @@ class Adapter(Protocol):
         They go by their running statistics. Whatever is stored in the model is undone at the end.
         """
 
+    def watching_fitted(self, observe: ObserveFitted) -> AbstractContextManager[None]:
+        """A scope in which ``observe`` follows each call of a `Whitening` or a `PatchWhitening`."""
+
     def examples(self, batch: Any) -> int:
         """How many examples a batch holds."""
 
     def run(self, batch: Any) -> None:
         """Call the model at inference, within `watching`."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A scope that seeds the global generators of Python and NumPy, and then restores them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def advice_on_pixels(adapter: Adapter) -> list[str]:

@@ -9,6 +9,11 @@ from typing import Any
 from bwref._arrays.checks import listing
 from bwref._tools.adapter import ENDS, Adapter, Operation
 
+ADVICE_TO_BUILD = (
+    "To try whitening there, write the layer into the model's source, and give `compare` a "
+    "function that builds each version."
+)
+
 
 def choose(adapter: Adapter, selection: Any, *, keeps_predictions: bool) -> dict[str, Any]:
     """The batch norms that ``selection`` stands for, by their paths and in the model's order.
@@ -40,7 +45,7 @@ def choose(adapter: Adapter, selection: Any, *, keeps_predictions: bool) -> dict
         if obstacle := adapter.obstacle(norm):
             raise ValueError(
                 f"{path!r} ({type(norm).__name__}) {obstacle}. Leave it out with "
-                f"`{adapter.selector}` to convert the others."
+                f"`{adapter.selector}` to convert the others. {ADVICE_TO_BUILD}"
             )
     return chosen
 

@@ -86,6 +86,10 @@ class Whitening(_FittedModule):
     def _map(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         return _apply_transform(self._layouts, x, weights)
 
+    def _white_rows(self, y: Any) -> tuple[Any, bool]:
+        """What should be white in an output, given in NumPy, and whether it is centred."""
+        return Layout(*self._layouts[1]).rows(namespace_of(y), y), bool(self.mean.any())
+
     def extra_repr(self) -> str:
         return f"method={self.method!r}, feature_shape={self._layouts[0][0]}"
 
@@ -170,6 +174,9 @@ class PatchWhitening(_FittedModule):
             buffer.copy_(torch.tensor(value, device="cpu"))
         self._is_adapted = True
         return self
+
+    def _white_rows(self, y: Any) -> tuple[Any, bool]:
+        return self._patches().inner_rows(y), True
 
     def _patches(self) -> Patches:
         geometry = self.kernel_size, self.stride, self.padding

@@ -171,6 +171,16 @@ class BatchWhitening(RunningNorm):
             buffer.copy_(value.detach())
         return y
 
+    def whitening_matrix(self) -> Tensor:
+        """The G that inference goes by, for each group: shape (groups, g, g).
+
+        A smaller last group is padded as the identity is. The learned scale is no part of it.
+        """
+        if self.running_mean is None:
+            raise ValueError("With `track_running_stats=False`, each batch has a G of its own")
+        whitening: Tensor = self._whitening()
+        return whitening
+
     def _attributes(self) -> Attributes:
         # Read afresh, so that setting `module.momentum` works as it does on a batch norm.
         return Attributes(*[getattr(self, name) for name in Attributes._fields])

@@ -63,3 +63,36 @@ def test_what_cannot_be_monitored_is_named(layer, message):
     monitor.set_model(model)
     with pytest.raises(ValueError, match=message):
         monitor.on_train_begin()
+
+
+@pytest.mark.parametrize("estimate", ESTIMATES)
+def test_it_keeps_the_diversity_of_both_estimates_and_plots_it(rng, estimate):
+    x, monitor = oracle.correlated(rng, (160, 5)).astype("float32"), WhiteningMonitor()
+    layer = BatchWhitening(method="cholesky", group_size=3, estimate=estimate, name="white")
+    (model := keras.Sequential([keras.Input((5,)), layer])).compile("sgd", "mse")
+    with pytest.raises(ValueError, match="pass it to `fit`"):
+        monitor.plot()
+    model.fit(x, x, batch_size=20, epochs=2, shuffle=False, callbacks=[monitor], verbose=0)
+
+    covariances = [oracle.covariances(batch, 3) for batch in 2 * np.split(x, 8)]
+    functions = (np.asarray, lambda block: oracle.whitening_matrix(block, "cholesky"))
+    labels = [text.get_text() for text in monitor.plot("white").axes[0].get_legend().get_texts()]
+    for name, function, label in zip(("covariance", "whitening"), functions, labels, strict=True):
+        entries = [np.concatenate([function(x).ravel() for x in each]) for each in covariances]
+        found = monitor.diversities["white"][name]
+        assert found.length == 16
+        oracle.assert_close(found.deviation, np.std(entries, axis=0), 1e-3)
+        assert label.endswith(f"mean {np.std(entries, axis=0).mean():.2g}")
+
+
+@pytest.mark.parametrize("verbose", [1, 2])
+def test_the_progress_line_has_none_of_its_keys(rng, capsys, verbose):
+    (model := keras.Sequential([keras.Input((2,)), BatchWhitening(name="white")])).compile(
+        "sgd", "mse"
+    )
+    x = rng.normal(size=(64, 2))
+    history = model.fit(x, x, epochs=2, callbacks=[WhiteningMonitor()], verbose=verbose).history
+    printed = capsys.readouterr().out
+    assert "loss" in printed
+    assert "white" not in printed
+    assert len(history["white/condition"]) == 2

@@ -91,7 +91,7 @@ def test_snd_needs_no_int64(rng, monkeypatch):
         oracle.correlated(rng, (40, 3)),
         {"batch_size": 8, "num_batches": 3, "num_samples": 2, "rng": 0},
     )
-    expected = bwref.snd(x, lambda batch: oracle.whiten(batch, "zca", epsilon=1e-5), **sizes)
+    expected = bwref.snd(x, lambda batch: oracle.whiten(batch, "zca"), **sizes)
     assert_close(bwref.snd(array_api_strict.asarray(x), "zca", **sizes), expected, 1e-9)
 
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from bwkeras._backends import backend
+from bwkeras._diversity import ESTIMATES
 from bwkeras.layers import BatchWhitening
 from bwref import Diversity, RunningState
 from bwref.internal import MovingAverage, estimated_whitening, extended, namespace_of, step
@@ -60,10 +61,12 @@ class TwoEstimates(BatchWhitening):
                 variable.assign(value)
         return backend.tensor(y, self.compute_dtype)
 
-    def diversity(self) -> Diversity:
-        """Of Σ and G, stacked along a first axis."""
+    def diversities(self) -> dict[str, Diversity]:
+        """By the name of the estimate."""
         length, mean, scatter = (np.asarray(sums.numpy(), np.float64) for sums in self._sums)
-        return Diversity(int(length), mean, scatter)
+        return {
+            name: Diversity(int(length), mean[i], scatter[i]) for i, name in enumerate(ESTIMATES)
+        }
 
 
 def trackers(model: keras.Model) -> list[TwoEstimates]:

@@ -15,6 +15,7 @@ from keras import layers
 from PIL import Image
 
 from bwkeras import models, scores
+from bwkeras._diversity import ESTIMATES, summary
 from bwkeras._experiments import UserError, datasets, files
 from bwkeras._experiments.datasets.feeds import BatchSource, EpochBatches, InMemory, require_images
 from bwkeras._experiments.datasets.imagenet import Streamed
@@ -27,7 +28,6 @@ from bwkeras.models._parts import CHANNELS_LAST, Parts
 FORMAT_VERSION = 1
 BACKUPS, MODEL, SAMPLES = "backups", "model.keras", "samples.png"
 
-_BIN_EDGES = np.logspace(-6, 2, 81)
 _GENERATOR_MOMENTUM = 0.99
 _GAN_SETTINGS = (
     *("architecture", "width", "discriminator_width", "norm", "recovery", "iterations"),
@@ -108,19 +108,9 @@ def train_classifier(workspace: Workspace, settings: Json, label: str) -> Json:
 
 
 def _diversity(model: keras.Model) -> Json:
-    """The mean and the histogram of δ and δ̃, over the entries of all layers."""
-    diversities = [layer.diversity() for layer in estimates.trackers(model)]
-    summary: Json = {"edges": _BIN_EDGES.tolist()}
-    for kind in ("deviation", "normalized"):
-        both = np.concatenate([getattr(each, kind).reshape(2, -1) for each in diversities], axis=1)
-        summary[kind] = {
-            estimate: {
-                "mean": values.mean(),
-                "counts": np.histogram(values.clip(*_BIN_EDGES[[0, -1]]), _BIN_EDGES)[0].tolist(),
-            }
-            for estimate, values in zip(("covariance", "whitening"), both, strict=True)
-        }
-    return summary
+    """Over the entries of all layers."""
+    found = [layer.diversities() for layer in estimates.trackers(model)]
+    return summary({name: [each[name] for each in found] for name in ESTIMATES})
 
 
 def train_gan(workspace: Workspace, settings: Json, label: str) -> Json:

@@ -7,13 +7,18 @@ to `conclude`.
 # ruff: noqa: F401
 
 from bwref._tools.comparison.candidates import (
-    as_call,
+    DEFAULT_CANDIDATES,
+    Build,
+    Candidates,
+    built,
     checked_candidates,
+    is_build,
     notes_on_starts,
     nothing_to_compare,
+    require_distinct,
     trained_norms,
 )
 from bwref._tools.comparison.grid import checked_factors, search
-from bwref._tools.comparison.result import RECALIBRATED, Comparison, conclude
+from bwref._tools.comparison.result import Comparison, conclude, note_on_statistics
 from bwref._tools.comparison.runs import BASELINE, SAMPLE_SIZE, Best, Epoch, Run, Trial
 from bwref._tools.comparison.verdict import PARTS, guessed_error, jackknife_of_mean

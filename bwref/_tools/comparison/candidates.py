@@ -1,8 +1,10 @@
-"""The norms that are compared with batch norm: their arguments, and what each starts from."""
+"""What is compared with batch norm: how each model is made, and what it starts from."""
 
+import itertools
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,23 +15,89 @@ from bwref._tools.adapter import ENDS, Adapter
 from bwref._tools.comparison.runs import BASELINE
 from bwref._tools.views import NormView
 
+DEFAULT_CANDIDATES: Mapping[str, Any] = {f"{DEFAULT_METHOD}-{DEFAULT_GROUP_SIZE}": {}}
 
-def checked_candidates(candidates: Any, selector: str) -> dict[str, dict[str, Any]]:
-    """For each name, the arguments of `convert`, of which ``selector`` chooses the norms."""
+Build = Callable[[], Any]
+"""A user's function that returns a new model."""
+
+
+class Candidates(NamedTuple):
+    """What is compared with the baseline, by name."""
+
+    names: list[str]  # in the user's order
+    conversions: dict[str, dict[str, Any]]  # the arguments of `convert`
+    builds: dict[str, Build]
+
+    def calls(self, package: str, trained: Mapping[str, Any]) -> dict[str, str]:
+        """The code that makes each one. ``trained`` has the arguments that got ``data``."""
+        named = {name: getattr(build, "__name__", "") for name, build in self.builds.items()}
+        return {name: f"{each}()" for name, each in named.items() if each.isidentifier()} | {
+            name: _as_call(package, arguments, recalibrates=name in trained)
+            for name, arguments in {**self.conversions, **trained}.items()
+        }
+
+
+def is_build(value: Any, model_class: type) -> bool:
+    """A model can be called too, and a class of models can be a function that builds one."""
+    return callable(value) and not isinstance(value, model_class)
+
+
+def built(build: Build, name: str, model_class: type) -> Any:
+    """What the function for the norm ``name`` returns, which must be a model."""
+    if not isinstance(model := build(), model_class):
+        raise TypeError(
+            f"The function for {name!r} must return a {model_class.__name__}. "
+            f"Received: {type(model).__name__}"
+        )
+    return model
+
+
+def checked_candidates(candidates: Any, selector: str, model_class: type) -> Candidates:
+    """``selector`` is the argument of `convert` that chooses the norms."""
     if candidates is None:
-        return {f"{DEFAULT_METHOD}-{DEFAULT_GROUP_SIZE}": {}}
-    if isinstance(candidates, str) and candidates == ENDS:
-        return {ENDS: {selector: ENDS}}
+        candidates = DEFAULT_CANDIDATES
+    elif isinstance(candidates, str) and candidates == ENDS:
+        candidates = {ENDS: {selector: ENDS}}
     well_formed = isinstance(candidates, Mapping) and all(
-        isinstance(name, str) and isinstance(each, Mapping) for name, each in candidates.items()
+        isinstance(name, str) and (isinstance(each, Mapping) or is_build(each, model_class))
+        for name, each in candidates.items()
     )
     if not (well_formed and candidates) or BASELINE in candidates:
-        allowed = "'ends', or a dict from names, other than 'bn', to dicts of `convert`'s arguments"
+        allowed = (
+            "'ends', or a dict from names, other than 'bn', to dicts of `convert`'s arguments or "
+            "to functions that build a model"
+        )
         raise refuse("candidates", candidates, allowed)
-    return {name: dict(arguments) for name, arguments in candidates.items()}
+    conversions = {name: dict(x) for name, x in candidates.items() if isinstance(x, Mapping)}
+    builds = {name: x for name, x in candidates.items() if name not in conversions}
+    return Candidates(list(candidates), conversions, builds)
 
 
-def as_call(package: str, arguments: Mapping[str, Any], *, recalibrates: bool = False) -> str:
+def require_distinct(
+    norms: Mapping[str, Sequence[NormView]], train_alike: Callable[[str, str], bool]
+) -> None:
+    """Refuse two models whose ``norms`` differ only in averaging, which `recalibrate` undoes.
+
+    ``train_alike`` finds whether two do, and is asked only if their norms suggest it.
+    """
+
+    def for_training(name: str) -> list[Any]:
+        return [replace(x.settings, estimate="covariance", momentum=0) for x in norms[name]]
+
+    def for_averaging(name: str) -> list[Any]:
+        return [(x.settings.estimate, x.layer.momentum) for x in norms[name]]
+
+    for pair in itertools.combinations(norms, 2):
+        training, averaging = (list(map(each, pair)) for each in (for_training, for_averaging))
+        if training[0] == training[1] and averaging[0] != averaging[1] and train_alike(*pair):
+            raise ValueError(
+                "{!r} and {!r} differ only in `estimate` or `momentum`, so with recalibrated "
+                "statistics they would get the very same scores. Pass `recalibrate=False`, to "
+                "score the moving statistics as they are.".format(*pair)
+            )
+
+
+def _as_call(package: str, arguments: Mapping[str, Any], *, recalibrates: bool) -> str:
     """The call of the ``package``'s `convert` with these arguments, after `recalibrate` if asked.
 
     Data and functions have no short form, so their arguments' names stand for them.

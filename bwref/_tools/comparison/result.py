@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
-RECALIBRATED = "The scores are with recalibrated statistics: call `recalibrate` after training."
-
 
 @published_as("bwref.comparison")
 @dataclass(frozen=True, repr=False)
@@ -136,7 +134,9 @@ class Comparison:
 
     def _tables(self) -> list[tuple[str, tables.Rows]]:
         rates = dict(sorted((run.rate_factor, run.learning_rate) for run in self.runs))
-        grid = [["norm", *(f"{rate:.3g}" for rate in rates.values())]]
+        # Models that were compiled with rates of their own share only the factors.
+        shared = all(rates[run.rate_factor] == run.learning_rate for run in self.runs)
+        grid = [["norm", *(f"{rates[f]:.3g}" if shared else f"× {f:.3g}" for f in rates)]]
         for name in self.best:
             own = by_factor(self.runs, name)
             grid.append([name, *(_score(final_score(own[f])) if f in own else "" for f in rates)])
@@ -159,6 +159,12 @@ class Comparison:
         return [(title, grid), ("At each norm's best rate", rows)]
 
 
+def note_on_statistics(*, recalibrated: bool) -> str:
+    if recalibrated:
+        return "The scores are with recalibrated statistics: call `recalibrate` after training."
+    return "The scores are with the moving statistics, as training left them."
+
+
 def conclude(
     trials: Sequence[Trial],
     planned: int,
@@ -166,12 +172,12 @@ def conclude(
     model: str,
     metric: str,
     rises: bool | None,
-    rate: float,
+    rates: Mapping[str, float],
     max_extra_rates: int,
     notes: Sequence[str],
     calls: Mapping[str, str],
 ) -> Comparison:
-    """The result of the finished trials, whose factors multiply the learning rate ``rate``.
+    """The result of the finished trials, whose factors multiply each norm's one of ``rates``.
 
     ``calls`` has the code that builds each candidate.
     """
@@ -183,7 +189,7 @@ def conclude(
             f"A {'higher' if higher else 'lower'} {metric} is taken to be better, from how it "
             "moved with the loss. Pass `mode` if that is wrong."
         )
-    runs = tuple(trial.as_run(rate) for trial in trials)
+    runs = tuple(trial.as_run(rates[trial.name]) for trial in trials)
     best, target = best_of_each(runs, 1 if higher else -1)
     winner, advice = verdict.judge(trials, best, metric, higher)
     edges = verdict.edges(runs, best, None if interrupted else max_extra_rates)

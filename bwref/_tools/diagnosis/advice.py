@@ -38,11 +38,12 @@ class Candidate:
 @published_as("bwref.advice")
 @dataclass(frozen=True)
 class Suggestion:
-    """Arguments for `BatchWhitening`, and which part of the rule chose them."""
+    """Arguments for `BatchWhitening`, which part of the rule chose them, and what they reach."""
 
     method: str
     group_size: int
     reason: str
+    condition: float | None = None  # The pickles of versions 0.1 and 0.2 lack it.
 
 
 def judged(candidates: Sequence[Candidate]) -> list[Candidate]:

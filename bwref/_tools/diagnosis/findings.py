@@ -1,7 +1,7 @@
 """From a layer's activations to what is reported of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,13 @@ from bwref._analysis.snd import disturbance
 from bwref._arrays.groups import Groups
 from bwref._arrays.namespaces import Array, Namespace, namespace_of
 from bwref._batch.running import estimated_whitening, state_of
+from bwref._batch.settings import DEFAULT_GROUP_SIZE, DEFAULT_METHOD
 from bwref._matrices.moments import Moments
 from bwref._naming import published_as
-from bwref._tools.diagnosis import advice, conditioning
+from bwref._tools.diagnosis import advice, conditioning, pictures
 from bwref._tools.diagnosis.advice import Candidate, Suggestion
 from bwref._tools.diagnosis.observer import Observer
+from bwref._tools.diagnosis.pictures import Scatter, Spectrum
 from bwref._tools.views import NormView
 
 SHIFT_LIMIT = 1.2
@@ -59,7 +61,10 @@ class LayerReport:
     shift_cause: str | None
     candidates: tuple[Candidate, ...]
     suggestion: Suggestion
-    matrix_shift: float | None = None  # The pickles of versions 0.1 and 0.2 lack it.
+    # The pickles of versions 0.1 and 0.2 lack these fields.
+    matrix_shift: float | None = None
+    spectra: tuple[Spectrum, ...] | None = None
+    scatters: tuple[Scatter, ...] | None = None
 
 
 def examine(name: str, observer: Observer, snd_correction: float, batches: float) -> LayerReport:
@@ -73,12 +78,14 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
 
     halves = [each.covariance[0] for each in observer.halves.values()]
     before = conditioning.measure(covariance, halves, rounding=observer.rounding, mean=mean)
-    whitened = _transformed(groups, whitening, covariance)
-    whitened_halves = [_transformed(groups, whitening, each) for each in halves]
-    after = conditioning.measure(whitened, whitened_halves, most_axes=before.rank)
+
+    def condition_after(groups: Groups, whitening: Array) -> float:
+        whole, *parts = (_transformed(groups, whitening, each) for each in (covariance, *halves))
+        return conditioning.measure(whole, parts, most_axes=before.rank).condition
+
     if moving_variance is None:
         # Only G was averaged, so compare the output's variance with what the right G would give.
-        shift = _shift(np.diag(whitened), np.diag(_transformed(groups, right, covariance)))
+        shift = _shift(*(np.diag(_transformed(groups, g, covariance)) for g in (whitening, right)))
     else:
         shift = _shift(variance, moving_variance[:width])
     noisy = (observer.moments_with_dropout or observer.moments).covariance
@@ -96,6 +103,19 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
     standardized = conditioning.measure(
         covariance / units, [each / units for each in halves], rounding=observer.rounding
     )
+    suggestion = advice.suggest(candidates, standardized, feels_dropout=feels_dropout)
+
+    def candidate(method: str, size: int) -> tuple[Groups, Array]:
+        """Its G for all the data, shrunk as for one batch."""
+        usual = observer.moments._replace(count=np.asarray(samples))
+        return Groups(width, size), observer.whitening(method, size, usual)
+
+    whitened = [("bn", 1), *((DEFAULT_METHOD, size) for size in observer.sizes)]
+    spectra = [pictures.spectrum(None, 1, covariance, before.rank)] + [
+        pictures.spectrum(*each, _transformed(*candidate(*each), covariance), before.rank)
+        for each in (*whitened, ("zca", observer.sizes[-1]))
+    ]
+    reached = condition_after(*candidate(suggestion.method, suggestion.group_size))
     return LayerReport(
         name=name,
         method=settings.method,
@@ -105,14 +125,16 @@ def examine(name: str, observer: Observer, snd_correction: float, batches: float
         samples_per_feature=samples / observer.features,
         rank=before.rank,
         condition_before=before.condition,
-        condition_after=after.condition,
+        condition_after=condition_after(groups, whitening),
         variance_shift=shift,
         mean_shift=stale.mean,
         matrix_shift=stale.matrix,
         dropout_shift=dropout_shift,
         shift_cause=cause if shift > SHIFT_LIMIT or stale.flagged else None,
         candidates=candidates,
-        suggestion=advice.suggest(candidates, standardized, feels_dropout=feels_dropout),
+        suggestion=replace(suggestion, condition=reached),
+        spectra=tuple(spectra),
+        scatters=pictures.scatters(observer.outputs, min(DEFAULT_GROUP_SIZE, width)),
     )
 
 

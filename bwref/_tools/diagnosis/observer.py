@@ -49,6 +49,8 @@ class Observer:
         # Cut between the layer's own groups, so that its matrices still apply.
         size = norm.groups.size
         self.width = min(self.features, max(size, MAX_FEATURES // size * size))
+        self.sizes = sorted({min(size, self.width) for size in GROUP_SIZES})
+        """The candidates' group sizes."""
         self.samples: list[int] = []
         self.moments: Any = None
         """The `Moments` of all batches with dropout off, as one group."""
@@ -105,21 +107,23 @@ class Observer:
         kept = np.broadcast_to(kept.T, x.shape[-2::-1]).T  # A mask covers the first axes.
         return x.reshape(len(x), -1, x.shape[-1]), kept.reshape(len(x), -1)
 
+    def whitening(self, method: str, size: int, batch: Moments) -> Any:
+        """The G of a candidate in training. The ``batch``'s groups have whole ones of this size."""
+        xp, groups = namespace_of(batch.mean), Groups(self.width, size)
+        settings = replace(
+            self.norm.settings, method=method, iterations=_ITERATIONS, shrinkage=None
+        )
+        blocks = groups.from_block_diagonal(xp, batch.covariance, Groups.of(*batch[1:]))
+        blocks = shrunk(xp, settings.shrinkage, groups, batch.count, blocks)
+        return whiten_groups(xp, settings, batch._replace(covariance=blocks)).whitening
+
     def _whiten(self, probes: NDArray[Any], rows: NDArray[Any]) -> None:
-        xp = namespace_of(rows)
-        sizes = sorted({min(size, self.width) for size in GROUP_SIZES})
-        count, mean, widest = moments(rows, group_size=sizes[-1])
+        xp, batch = namespace_of(rows), moments(rows, group_size=self.sizes[-1])
         registered = [name for name in METHODS if not (name in BUILT_IN or name.endswith("-cor"))]
         for name in (*_CANDIDATE_METHODS, *registered):
-            settings = replace(
-                self.norm.settings, method=name, iterations=_ITERATIONS, shrinkage=None
-            )
-            for size in [1] if METHODS[name].diagonal else sizes:
-                groups = Groups(self.width, size)
-                covariance = groups.from_block_diagonal(xp, widest, Groups(self.width, sizes[-1]))
-                covariance = shrunk(xp, settings.shrinkage, groups, count, covariance)
-                whitening = whiten_groups(xp, settings, Moments(count, mean, covariance)).whitening
-                output = groups.apply(xp, whitening, probes - mean)
+            for size in [1] if METHODS[name].diagonal else self.sizes:
+                whitening = self.whitening(name, size, batch)
+                output = Groups(self.width, size).apply(xp, whitening, probes - batch.mean)
                 self.outputs.setdefault((name, size), []).append(xp.to_numpy(output))
 
 

@@ -12,6 +12,7 @@ from bwref._batch.settings import DEFAULT_GROUP_SIZE
 from bwref._tools.adapter import Adapter, advice_on_pixels
 from bwref._tools.checking import rounding
 from bwref._tools.diagnosis import advice, findings
+from bwref._tools.diagnosis.fitted import FittedObserver
 from bwref._tools.diagnosis.observer import MAX_FEATURES, Observer
 from bwref._tools.diagnosis.report import Report
 from bwref._version import __version__
@@ -52,7 +53,9 @@ def diagnose(
     rng = np.random.default_rng(rng)
     probes = min(_MAX_PROBE_EXAMPLES, max(1, batch_size // 4))
     count = max(int(num_batches), min(total, _EXAMPLES_FOR_MOMENTS) // (batch_size - probes))
+    distinct = min(count, (total - probes) // (batch_size - probes))  # batches without a repeat
     observers: dict[tuple[str, int], Observer] = {}
+    fitted: dict[str, FittedObserver] = {}
     calls: Counter[str] = Counter()
 
     def observe(path: str, x: Any, mask: Any) -> None:
@@ -63,10 +66,14 @@ def diagnose(
             observers[key] = Observer(norm, rounding(x.dtype), probes, num_batches, rng)
         observers[key].add(x, mask, with_dropout=with_dropout, half=part)
 
-    with adapter.watching(norms, observe):
+    def observe_fitted(path: str, y: NDArray[Any], centers: bool) -> None:
+        if part is not None and not with_dropout:
+            fresh = y[len(y) * probes // batch_size :]
+            fitted.setdefault(path, FittedObserver(distinct, rng)).add(fresh, part, centers=centers)
+
+    with adapter.watching(norms, observe), adapter.watching_fitted(observe_fitted):
         for index, rows in enumerate(_batches(rng, total, batch_size, probes, count)):
-            has_repeats = probes + (index + 1) * (batch_size - probes) > total
-            part = None if has_repeats else index % 2
+            part = index % 2 if index < distinct else None
             for with_dropout in (False, True):
                 calls.clear()
                 run(rows, with_dropout)
@@ -90,11 +97,13 @@ def diagnose(
         f"{path} is left out: it whitens each example by a matrix of its own."
         for path in per_example
     ]
-    if not layers:
+    of_fitted = tuple(filter(None, (each.examine(path) for path, each in fitted.items())))
+    if not (layers or of_fitted):
         raise ValueError(f"No layer of {name!r} could be measured. {' '.join(notes)}")
     notes += advice_on_pixels(adapter)
     limits = (advice.MAX_NOISE, DEFAULT_GROUP_SIZE)
-    return Report(name, batch_size, count, tuple(layers), tuple(notes), *limits, __version__)
+    found = (tuple(layers), tuple(notes), *limits, __version__, of_fitted)
+    return Report(name, batch_size, count, *found)
 
 
 def _batches(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bwref._tools import tables
 from bwref._tools.diagnosis.findings import SHIFT_LIMIT, LayerReport
+from bwref._tools.diagnosis.fitted import FittedReport
 
 _CAUSES = {
     "dropout": "Dropout, or other noise that only training has, changes its variance by a factor "
@@ -28,9 +29,29 @@ def label(method: str, group_size: int) -> str:
     return method if method == "bn" else f"{method}-{group_size}"
 
 
-def of(layers: Sequence[LayerReport], notes: Sequence[str], rule: str) -> list[Section]:
+def of(
+    layers: Sequence[LayerReport], fitted: Sequence[FittedReport], notes: Sequence[str], rule: str
+) -> list[Section]:
+    if not layers:
+        return [_fitted(fitted, notes)]
     measured = [_conditioning(layers, notes), _shift(layers), _noise(layers)]
-    return [*measured, _suggestions(layers, rule)]
+    return [*([_fitted(fitted, ())] if fitted else []), *measured, _suggestions(layers, rule)]
+
+
+def _fitted(layers: Sequence[FittedReport], notes: Sequence[str]) -> Section:
+    rows = [
+        [layer.name, _number(layer.variance), _number(layer.offset), "not white" * layer.flagged]
+        for layer in layers
+    ]
+    warnings = [
+        f"{layer.name}: the output is far from white, which would be a largest variance near 1 and "
+        "a mean near 0. This data is not scaled as the data that the layer was fitted to, as with "
+        "0 to 1 against 0 to 255, or that was too little. Fit it again to what it really gets."
+        for layer in layers
+        if layer.flagged
+    ]
+    header = ["layer", "largest variance", "length of the mean", "flag"]
+    return Section("Outputs of fitted layers", [header, *rows], [*warnings, *notes])
 
 
 def _conditioning(layers: Sequence[LayerReport], notes: Sequence[str]) -> Section:
@@ -105,10 +126,12 @@ def _noise(layers: Sequence[LayerReport]) -> Section:
 
 
 def _suggestions(layers: Sequence[LayerReport], rule: str) -> Section:
-    rows = [["layer", "suggested", "because"]]
+    has_conditions = layers[0].suggestion.condition is not None
+    rows = [["layer", "suggested", *["condition would be"] * has_conditions, "because"]]
     for layer in layers:
         chosen = layer.suggestion
-        rows.append([layer.name, label(chosen.method, chosen.group_size), chosen.reason])
+        reached = [] if chosen.condition is None else [_number(chosen.condition)]
+        rows.append([layer.name, label(chosen.method, chosen.group_size), *reached, chosen.reason])
     return Section("Suggestions", rows, [rule])
 
 

@@ -1,19 +1,17 @@
 """A PyTorch module as the shared tools see it: finding its norms, and running it under watch."""
 
-import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bwref._arrays import torch_private
-from bwref._tools import checking
+from bwref._tools import adapter, checking
 from bwref._tools.adapter import COLOR_CHANNELS, Observe, Operation
 from bwref._tools.checking import AfterCall, Snapshot
-from bwref.torch._fitted import PatchWhitening
+from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._surgery import graph, norms, tree
 from bwref.torch._surgery.data import Arguments
 
@@ -72,6 +70,16 @@ class TorchAdapter:
 
         with at_inference(self._module), hooked(paths, before=before):
             yield
+
+    def watching_fitted(self, observe: adapter.ObserveFitted) -> AbstractContextManager[None]:
+        paths = {
+            x: path for path, x in tree.find(self._module, (Whitening, PatchWhitening)).items()
+        }
+
+        def after(module: Any, _: Any, output: Tensor) -> None:
+            observe(paths[module], *module._white_rows(norms.to_numpy(output.float())))
+
+        return hooked(paths, after=after)
 
     def examples(self, batch: Arguments) -> int:
         return batch.size
@@ -151,16 +159,9 @@ def left_unchanged(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """A scope that seeds the global generators, and then restores them. Loaders use all three."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        try:
-            torch.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed)  # noqa: NPY002
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
+    with torch.random.fork_rng(range(torch.cuda.device_count())), adapter.seeded(seed):
+        torch.manual_seed(seed)
+        yield
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """`compare` for PyTorch modules: checking the arguments, and joining the parts."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,27 +8,27 @@ from typing import Any
 from torch import nn
 
 from bwref._arrays.checks import check_choice, check_count, refuse
-from bwref._tools import comparison, pooling
+from bwref._tools import comparison
 from bwref._tools.adapter import advice_on_pixels
 from bwref._tools.comparison import BASELINE, Comparison, Epoch, Trial
 from bwref.torch._surgery import tree
-from bwref.torch._surgery.adapter import TorchAdapter, left_unchanged, seeded
-from bwref.torch._surgery.convert import convert
-from bwref.torch._surgery.data import batches, first_batches
+from bwref.torch._surgery.adapter import TorchAdapter, left_unchanged
+from bwref.torch._surgery.lineup import Lineup
 from bwref.torch._surgery.training import Scorer, Training, recalibratable
 
 
 def compare(
-    module: nn.Module,
+    module: nn.Module | Callable[[], nn.Module],
     train: Callable[[Any, float], Any],
     evaluate: Callable[[Any], Any],
     *,
     data: Any,
     mode: str,
-    candidates: Mapping[str, Mapping[str, Any]] | str | None = None,
+    candidates: Mapping[str, Mapping[str, Any] | Callable[[], nn.Module]] | str | None = None,
     rate_factors: Iterable[float] = (1 / 3, 1, 3, 10),
     max_extra_rates: int = 4,
     seeds: int = 1,
+    recalibrate: bool = True,
     verbose: bool = True,
 ) -> Comparison:
     """Find whether whitening helps a module, and at which learning rate, with your own loop.
@@ -39,7 +38,8 @@ def compare(
     that diverges is a result, and after a ``KeyboardInterrupt`` the finished runs are returned.
 
     Args:
-        module: A module with batch norms, which ``copy.deepcopy`` can copy.
+        module: A module with batch norms, which ``copy.deepcopy`` can copy. Or a function that
+            returns one.
         train: ``train(copy, rate_factor)`` makes an optimizer, with your learning rate times the
             factor, and trains the copy in place. If it has a ``yield`` after each epoch, the copy
             is scored there too, which gives the steps and seconds to batch norm's best.
@@ -50,15 +50,15 @@ def compare(
         data: Training inputs, as for `recalibrate`. Each score is taken with the statistics of the
             first 4,096 examples, so shuffle a ``DataLoader``. Frozen norms keep theirs.
         mode: ``"max"`` if a higher score is better, or ``"min"``.
-        candidates: For each name, arguments for `convert`. The default is what `convert` makes
-            with none, as ``{"itn-cor-64": {}}``, and ``"ends"`` whitens only the first norm and the
-            last. One that would replace no norm is refused. The module as given always runs, as
-            ``"bn"``.
+        candidates: As for `bwkeras.compare`: for each name, arguments for `convert`, or a function
+            that returns a module. The module as given always runs, as ``"bn"``.
         rate_factors: The factors that ``train`` gets. A single one tunes nothing.
         max_extra_rates: While a norm's best rate is its highest or lowest, it gets another, 3 times
             further out. This is the most that each norm gets.
         seeds: How often to repeat each run. Each starts by seeding the global generators of
             PyTorch, NumPy and Python, so runs with one seed get the same batches and dropout.
+            Modules that a function builds get other initial weights with each seed.
+        recalibrate: Whether to score with recalibrated statistics, as for `bwkeras.compare`.
         verbose: Whether to show progress.
 
     Returns:
@@ -91,39 +91,34 @@ def compare(
         >>> result.best["bn"].learning_rate, result.best["bn"].steps_to_target
         (0.1, 3)
     """
-    tree.require_module(module)
+    if not comparison.is_build(module, nn.Module):
+        tree.require_module(module)
     for name, function in (("train", train), ("evaluate", evaluate)):
         if not callable(function):
             raise refuse(name, function, "a function")
     rises = check_choice("mode", mode, ("max", "min")) == "max"
     factors, seeds = comparison.checked_factors(rate_factors), check_count("seeds", seeds, 1)
     max_extra_rates = check_count("max_extra_rates", max_extra_rates, 0)
-    candidates = comparison.checked_candidates(candidates, TorchAdapter.selector)
+    chosen = comparison.checked_candidates(candidates, TorchAdapter.selector, nn.Module)
     rates: dict[float, set[float]] = {}  # those of batch norm's runs, by their factor
 
-    with seeded(0):
-        sample = first_batches(module, data, comparison.SAMPLE_SIZE)
-        scorer = Scorer(evaluate, sample, rises=rises)
-        trained = _with_data(module, candidates, sample)
-        # Every run trains a copy of one of these.
-        starts = {BASELINE: tree.rebuilt(module, {}), **_converted(module, candidates | trained)}
-    with left_unchanged(module):
+    lineup = Lineup(module, chosen, data)
+    baseline, scorer = (
+        lineup.baseline,
+        Scorer(evaluate, lineup.sample, rises=rises, recalibrates=recalibrate),
+    )
+    starts = lineup.starts(0)
+    with left_unchanged(baseline):
         for start in starts.values():
             scorer.check(start, recalibratable(start))
-
-        unmatched = dict(trained)
+        if recalibrate:
+            lineup.require_distinct()
 
         def run(trial: Trial, report: Callable[[Epoch], None]) -> None:
-            training = Training(module, starts[trial.name])
+            training = Training(baseline, lineup.starts(trial.seed)[trial.name])
             training.run(train, scorer, trial, report)
-            if unmatched:
-                # The colorings must match the statistics that training goes by. Only this first
-                # run, which is batch norm's, shows which norms the loop keeps frozen.
-                with seeded(0), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # The first conversion gave them all.
-                    source = _recalibrated(module, training.moved_norms(), scorer)
-                    starts.update(_converted(source, unmatched))
-                unmatched.clear()
+            # Only the first run, which is batch norm's, shows which norms the loop keeps frozen.
+            lineup.match_statistics(training.moved_norms(), scorer)
             if trial.name == BASELINE and training.rates and trial.factor not in rates:
                 if training.rates in rates.values():
                     raise ValueError(
@@ -146,7 +141,7 @@ def compare(
     distinct = _without_repeats(trials)
     has_curves = any(len(trial.epochs) > 1 for trial in trials)
     notes = {
-        comparison.RECALIBRATED: True,
+        comparison.note_on_statistics(recalibrated=recalibrate): True,
         "`evaluate` gives one number, so its sampling error is only estimated from the number of "
         "examples. Return a score for each example to have it measured.": any(
             trial.standard_error for trial in trials
@@ -161,56 +156,22 @@ def compare(
     result = comparison.conclude(
         distinct,
         planned - len(trials) + len(distinct),
-        model=type(module).__name__,
+        model=type(baseline).__name__,
         metric="score",
         rises=rises,
-        rate=_own_rate(rates, trials),
+        rates=dict.fromkeys(starts, _own_rate(rates, trials)),
         max_extra_rates=max_extra_rates,
         notes=[
-            *advice_on_pixels(TorchAdapter(module)),
-            *comparison.notes_on_starts(trained),
+            *([] if chosen.builds else advice_on_pixels(TorchAdapter(baseline))),
+            *comparison.notes_on_starts(lineup.trained),
             *(note for note, applies in notes.items() if applies),
         ],
-        calls={
-            name: comparison.as_call("bwref.torch", arguments, recalibrates=name in trained)
-            for name, arguments in (candidates | trained).items()
-        },
+        calls=chosen.calls("bwref.torch", lineup.trained),
     )
     if has_curves:
         return result
     unseen: dict[str, Any] = {"steps_to_target": None, "seconds_to_target": None}
     return replace(result, best={name: replace(x, **unseen) for name, x in result.best.items()})
-
-
-def _with_data(
-    module: nn.Module, candidates: Mapping[str, Any], sample: Sequence[Any]
-) -> dict[str, Any]:
-    """The arguments for each candidate that must keep a trained module's predictions."""
-    adapter, found = TorchAdapter(module), {}
-    for name, arguments in candidates.items():
-        if norms := comparison.trained_norms(adapter, arguments):
-            found[name] = {"data": sample, **arguments}
-            # A head that runs only in training cannot be matched to data, and keeps its norms.
-            tracking = {path: x for path, x in norms.items() if x.running_mean is not None}
-            reached = pooling.collect(adapter, tracking, batches(module, sample))
-            if unreached := tracking.keys() - reached.keys():
-                found[name]["names"] = [path for path in norms if path not in unreached]
-    return found
-
-
-def _converted(module: nn.Module, candidates: Mapping[str, Any]) -> dict[str, nn.Module]:
-    adapter, copies = TorchAdapter(module), {}
-    for name, arguments in candidates.items():
-        copies[name] = convert(module, **arguments)
-        if len(TorchAdapter(copies[name]).batch_norms()) == len(adapter.batch_norms()):
-            raise comparison.nothing_to_compare(name, adapter.selector)
-    return copies
-
-
-def _recalibrated(module: nn.Module, paths: Iterable[str], scorer: Scorer) -> nn.Module:
-    copy: nn.Module = tree.rebuilt(module, {})
-    scorer.recalibrate(copy, {path: x for path, x in recalibratable(copy).items() if path in paths})
-    return copy
 
 
 def _without_repeats(trials: Sequence[Trial]) -> Sequence[Trial]:

@@ -11,6 +11,7 @@ from torch import nn
 from bwref._arrays.torch_private import BatchNorm
 from bwref._tools import diagnosis
 from bwref.torch._family import PerExampleWhitening
+from bwref.torch._fitted import PatchWhitening, Whitening
 from bwref.torch._surgery import norms, tree
 from bwref.torch._surgery.adapter import TorchAdapter, left_unchanged, seeded
 from bwref.torch._surgery.convert import convert
@@ -90,7 +91,7 @@ def _measurable(module: nn.Module) -> dict[str, Any]:
         for path, norm in running_norms(module).items()
         if not (isinstance(norm, PerExampleWhitening) or norms.has_own_forward(norm))
     }
-    if not found:
+    if not (found or tree.find(module, (Whitening, PatchWhitening))):
         raise ValueError(
             f"The {type(module).__name__} has no batch norm or BatchWhitening with running "
             "statistics and the usual `forward`"

@@ -38,9 +38,15 @@ class Scorer:
     """``sample`` holds the batches of training inputs to recalibrate on."""
 
     def __init__(
-        self, evaluate: Callable[[Any], Any], sample: Sequence[Arguments], *, rises: bool
+        self,
+        evaluate: Callable[[Any], Any],
+        sample: Sequence[Arguments],
+        *,
+        rises: bool,
+        recalibrates: bool,
     ) -> None:
         self._evaluate, self._sample, self._rises = evaluate, sample, rises
+        self._recalibrates = recalibrates
         self._unreached: set[str] = set()  # as in a head that only training runs
 
     def check(self, module: nn.Module, recalibrated: Mapping[str, Any]) -> None:
@@ -54,11 +60,11 @@ class Scorer:
                 )
 
     def score(self, module: nn.Module, recalibrated: Mapping[str, Any]) -> Score:
-        """The score after recalibrating these norms. Afterwards all is as it was."""
+        """The score, after recalibrating these norms if it does. Afterwards all is as it was."""
         # With one seed, a loader that shuffles gives every run the examples in the same order.
         with seeded(0), at_inference(module):
             try:
-                self.recalibrate(module, recalibrated)
+                self.recalibrate(module, recalibrated if self._recalibrates else {})
             except pooling.NotFiniteError:  # It passed `check`, so the weights are to blame.
                 return Score(math.nan)
             return self._score(module)
@@ -75,10 +81,11 @@ class Scorer:
 
     def _score(self, module: nn.Module) -> Score:
         own = {x for x in module.modules() if isinstance(x, BatchNorm | WhiteningModule)}
+        own = own or set(module.modules())
         examples: Counter[nn.Module] = Counter()
 
         def count(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-            if layer in own and inputs:
+            if layer in own and inputs and torch.is_tensor(inputs[0]) and inputs[0].ndim:
                 examples[layer] += len(inputs[0])
 
         # A global hook, since one on the module would get into whatever `evaluate` saves of it.

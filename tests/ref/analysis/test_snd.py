@@ -34,7 +34,7 @@ def literal_snd(rng, data, probe, method, batch_size, count):
     others, outputs = np.delete(data, probe, axis=0), []
     for _ in range(count):
         batch = np.vstack([data[probe], rng.choice(others, batch_size - 1, replace=False)])
-        outputs.append(oracle.whiten(batch, method, epsilon=1e-5)[0])
+        outputs.append(oracle.whiten(batch, method)[0])
     return np.mean([np.linalg.norm(y - np.mean(outputs, axis=0)) for y in outputs])
 
 
@@ -59,7 +59,7 @@ def test_each_output_is_of_the_probe_inside_a_batch_of_whole_examples(rng, shape
 
     def normalize(batch):
         seen.append(batch)
-        return oracle.whiten(batch, "zca", axis=axis, group_size=2, epsilon=1e-5)
+        return oracle.whiten(batch, "zca", axis=axis, group_size=2)
 
     details = bwref.snd_details(data, normalize, **arguments)
     assert len(seen) == 15
@@ -68,7 +68,7 @@ def test_each_output_is_of_the_probe_inside_a_batch_of_whole_examples(rng, shape
     ):
         members = [next(i for i, x in enumerate(data) if (x == row).all()) for row in batch]
         assert len(set(members)) == 8
-        expected = oracle.whiten(batch, "zca", axis=axis, group_size=2, epsilon=1e-5)
+        expected = oracle.whiten(batch, "zca", axis=axis, group_size=2)
         assert_close(
             output, np.moveaxis(expected, axis, -1)[members.index(example)][tuple(position)], 1e-12
         )
@@ -93,7 +93,7 @@ def test_standard_error_is_the_spread_between_seeds(rng):
 def test_every_library_gives_the_same_result(rng, xp):
     data = oracle.correlated(rng, (50, 2, 4)).astype(np.float32)
     arguments = {"batch_size": 10, "num_batches": 4, "num_samples": 2, "rng": 3}
-    expected = bwref.snd(data, lambda x: oracle.whiten(x, "zca", epsilon=1e-5), **arguments)
+    expected = bwref.snd(data, lambda x: oracle.whiten(x, "zca"), **arguments)
     for library in (xp, jnp, torch):
         details = bwref.snd_details(library.asarray(data), "zca", **arguments)
         assert type(details.outputs) is type(library.asarray(data))

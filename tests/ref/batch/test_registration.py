@@ -24,7 +24,7 @@ def test_the_functions_and_the_estimator(rng, xp, name):
 def test_snd_and_a_fitted_transform(rng, name):
     x, same = oracle.correlated(rng, (200, 5)), SAME_AS[name]
     assert_close(bwref.fit_whitening(x, name).apply(x), oracle.whiten(x, same, epsilon=0), 1e-9)
-    by_oracle = lambda batch: oracle.whiten(batch, same, epsilon=1e-5)  # noqa: E731
+    by_oracle = lambda batch: oracle.whiten(batch, same)  # noqa: E731
     sizes = {"batch_size": 30, "num_batches": 3, "num_samples": 2, "rng": 0}
     assert_close(bwref.snd(x, name, **sizes), bwref.snd(x, by_oracle, **sizes), 1e-9)
 

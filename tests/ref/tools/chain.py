@@ -1,7 +1,7 @@
 """The smallest framework that the shared tools can work on: NumPy functions in a row."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -113,6 +113,9 @@ class Chain:
             self._watched = ()
             for norm, (mean, spread) in zip(self.norms.values(), before, strict=True):
                 norm.variables.mean[...], norm.variables.second_moments[...] = mean, spread
+
+    def watching_fitted(self, observe):
+        return nullcontext()
 
     def examples(self, x):
         return len(x)

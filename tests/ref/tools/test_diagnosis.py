@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 
 import bwref
 from bwref._tools import diagnosis
@@ -143,6 +144,48 @@ def test_no_finding_depends_on_the_units(x):
     assert findings([1e9, *[10] * 7]) == pytest.approx(findings(10), rel=1e-3)
 
 
+def test_the_spectra_and_the_condition_that_a_suggestion_reaches(x):
+    (layer,) = diagnose(x, {"norm": calibrated(x)}, 128).layers
+    covariance = oracle.covariance_of(x)
+    expected = {(None, 1): np.eye(8)}
+    for method, size in [("bn", 1), ("itn-cor", 4), ("itn-cor", 8), ("zca", 8)]:
+        shrinkage = oracle.default_shrinkage(method)
+        blocks = oracle.covariances(x, size, 1e-3, shrinkage, samples=128)
+        expected[method, size] = block_diag(*(oracle.whitening_matrix(b, method) for b in blocks))
+    assert [(each.method, each.group_size) for each in layer.spectra] == list(expected)
+    for spectrum, whitening in zip(layer.spectra, expected.values(), strict=True):
+        values = np.linalg.eigvalsh(whitening @ covariance @ whitening.T)[::-1]
+        assert spectrum.numbers == tuple(range(1, 9))
+        assert spectrum.values == pytest.approx(values / values[0], rel=0.1)
+        if (spectrum.method, spectrum.group_size) == ("itn-cor", 8):
+            assert (layer.suggestion.method, layer.suggestion.group_size) == ("itn-cor", 8)
+            assert layer.suggestion.condition == pytest.approx(values[0] / values[-1], rel=0.15)
+    assert layer.suggestion.condition < layer.condition_after / 2
+
+
+def test_one_sample_scatters_as_the_batches_means_do(rng):
+    x = rng.normal(size=(20_000, 6)) * [1, 0, 1, 0, 0, 1]
+    (layer,) = diagnose(x, {"norm": calibrated(x)}, 400, 40).layers
+    scatters = {each.method: each for each in layer.scatters}
+    assert set(scatters["bn"].features) <= {0, 2, 5}  # which are alive
+    points = np.array(scatters["bn"].points)
+    # The mean has the standard error 1 / √m, and the deviation 1 / √(2 m) of itself.
+    expected = np.sqrt((1 + points.mean(axis=0) ** 2 / 2) / 400)
+    assert points.std(axis=0) == pytest.approx(expected, rel=0.35)
+    assert np.std(scatters["pca"].points, axis=0).max() > 3 * expected.max()
+
+
+def test_the_plots_name_the_real_group_sizes(rng):
+    x = oracle.correlated(rng, (1024, 32))
+    report = diagnose(x, {"norm": calibrated(x)})
+    overview, noise = report.plot().axes[2], report.plot("norm").axes[0]
+    assert [line.get_label() for line in overview.lines[:-1]] == ["4", "16", "32"]
+    assert [label.get_text() for label in noise.get_xticklabels()] == ["4", "16", "32"]
+    assert "condition would be" in str(report)
+    with pytest.raises(ValueError, match="`layer` must be"):
+        report.plot("other")
+
+
 def test_saved_forms_keep_names_as_text(x, tmp_path):
     name = "<img src=x onerror=\"alert('$\\bad$')\">&amp;"
     # A constant input must not put NaN into the JSON either.
@@ -161,7 +204,7 @@ def test_saved_forms_keep_names_as_text(x, tmp_path):
         )
         parser.handle_data = texts.append
         parser.feed(page)
-        assert texts.count(name) == 4
+        assert texts.count(name) == 4 + page.count("<details>")
         assert all(source.startswith("data:image/png") for source in sources if source)
     with pytest.raises(ValueError, match=r"`path` must be a name that ends in .json"):
         report.save(tmp_path / "report.txt")

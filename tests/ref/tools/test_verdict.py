@@ -41,7 +41,8 @@ CALLS = {"itn": "convert(model, method='itn')"}
 
 
 def result_of(trials, planned=0, limit=0):
-    settings = {"model": "m", "metric": "accuracy", "rises": True, "rate": 1, "notes": []}
+    settings = {"model": "m", "metric": "accuracy", "rises": True, "notes": []}
+    settings["rates"] = {trial.name: 1 for trial in trials}
     return conclude(trials, planned, max_extra_rates=limit, calls=CALLS, **settings)
 
 
@@ -151,4 +152,5 @@ def test_the_tools_import_no_framework_and_no_matplotlib():
     ],
 )
 def test_a_candidate_is_shown_as_the_call_that_builds_it(arguments, call):
-    assert comparison.as_call("bwkeras", arguments) == f"bwkeras.{call}"
+    candidates = comparison.checked_candidates({"mine": arguments}, "layers", type)
+    assert candidates.calls("bwkeras", {}) == {"mine": f"bwkeras.{call}"}

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from bwref.torch import BatchWhitening, InstanceWhitening, PatchWhitening, diagnose
+from bwref import fit_whitening
+from bwref.torch import BatchWhitening, InstanceWhitening, PatchWhitening, Whitening, diagnose
 from tests.ref.torch.surgery.networks import assert_predicts, assert_state, global_random_state
 
 
@@ -96,3 +97,12 @@ def test_the_suggestions_are_applied_from_data_that_can_be_read_once(images):
 def test_refusals(model, data, message):
     with pytest.raises(ValueError, match=message):
         diagnose(model, data, batch_size=32)
+
+
+@pytest.mark.parametrize("patches", [False, True])
+def test_a_fitted_module_that_gets_other_units_is_flagged(patches):
+    x = 255 * torch.rand(1500, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    module = PatchWhitening(3, 2).adapt(x) if patches else Whitening(fit_whitening(x, axis=1))
+    reports = [diagnose(nn.Sequential(module), each, batch_size=128) for each in (x, x / 255)]
+    assert [report.fitted[0].flagged for report in reports] == [False, True]
+    assert reports[0].fitted[0].variance == pytest.approx(1, abs=0.25)
