@@ -15,7 +15,7 @@ from bwkeras._experiments.recipes import RECIPES
 SND = {"examples": 4000, "num_batches": 30, "num_samples": 6, "batch_size": 512}
 SMALL = {
     "figure1": {},
-    "figure2": {**SND, "dimensions": [4, 16], "batch_sizes": [256, 1024], "dimension": 16},
+    "figure2": {**SND, "dimensions": [16, 48], "batch_sizes": [256, 1024], "dimension": 16},
     "figure4": {**SND, "dimension": 64, "group_sizes": [4, 32, 64], "num_batches": 10},
     "variance-shift": {"widths": [2, 32], "means": [0.0, 1.0], "samples": 200_000},
 }
@@ -77,18 +77,21 @@ def test_recipe_writes_its_numbers_figure_and_claims(capsys, name):
     printed = capsys.readouterr().out
     assert [claim["holds"] for claim in document["claims"]] == VERDICTS[name](document["numbers"])
     for claim in document["claims"]:
-        assert f"{'holds' if claim['holds'] else 'DOES NOT HOLD'}: {claim['statement']}" in printed
+        verdict = {True: "holds", False: "fails", None: "unsettled"}[claim["holds"]]
+        assert f"{verdict}: {claim['statement']}" in printed
 
 
 def test_claims_follow_the_numbers():
-    def verdicts(**curves):
-        sweep = {"by": "x", "values": [1, 2], "snd": curves}
+    def verdicts(error=0.1, **curves):
+        errors = dict.fromkeys(curves, (error, error))
+        sweep = {"by": "x", "values": [1, 2], "snd": curves, "standard_error": errors}
         return [
             c.holds
             for c in RECIPES["figure2"].claims({"by_dimension": sweep, "by_batch_size": sweep})
         ]
 
     assert verdicts(BN=[1, 2], ZCA=[2, 3], CD=[3, 4], PCA=[9, 10]) == [1, 1, 1, 1, 0, 1]
+    assert verdicts(0.4, BN=[1, 2], ZCA=[2, 3], CD=[3, 4], PCA=[9, 10]) == [1, *[None] * 4, 1]
     assert verdicts(BN=[1, 5], ZCA=[4, 3], CD=[5, 2], PCA=[9, 4]) == [0, 0, 0, 0, 1, 0]
 
 

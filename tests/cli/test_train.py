@@ -95,9 +95,10 @@ def test_a_comparison_and_its_files(capsys, monkeypatch):
         ]
         [row] = [line for line in captured.out.splitlines() if line.startswith(run["norm"])]
         assert row.split()[2:4] == [f"{last['train_error']:.2%}", f"{last['test_accuracy']:.2%}"]
-        for axes, key in zip(figures[-1].axes, ["train_error", "test_accuracy"], strict=True):
-            percentages = [100 * epoch[key] for epoch in run["epochs"]]
-            assert list(axes.lines[index].get_ydata()) == percentages
+        errors = [(epoch["train_error"], 1 - epoch["test_accuracy"]) for epoch in run["epochs"]]
+        for axes, curve in zip(figures[-1].axes, np.transpose(errors), strict=True):
+            assert axes.get_yscale() == "log"
+            assert axes.lines[index].get_ydata() == pytest.approx(np.maximum(100 * curve, 0.01))
 
 
 @pytest.mark.slow

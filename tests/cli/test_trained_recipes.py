@@ -46,9 +46,9 @@ def document(name):
 
 def made_up(settings, quality):
     """A result that is the better, the higher `quality` is, and a little better by Σ than by G."""
-    epoch = {"train_error": 1 - quality, "test_accuracy": quality}
-    epoch["test_accuracy_by_g"] = quality - 0.01
-    scores = {"fid": 1 / quality, "fid_by_g": 1.1 / quality, "inception_score": 1 + quality}
+    epoch = {"train_error": 1 - quality, "test_accuracy": 0.5 + quality / 2}
+    epoch["test_accuracy_by_g"] = epoch["test_accuracy"] - 0.01
+    scores = {"fid": 1 / quality, "fid_by_g": 1.1 / quality, "inception_score": 6 + quality}
     diverged = 1 if np.isnan(quality) else None
     result = {"settings": settings, "diverged_in_epoch": diverged, "folder": "."}
     if diverged:
@@ -96,7 +96,7 @@ def only(train, chosen):
 @pytest.mark.parametrize(
     ("seed_effect", "verdicts"), [(0.001, [True, False, True]), (0.06, [True, False, None])]
 )
-def test_a_difference_within_the_seeds_is_a_tie(monkeypatch, seed_effect, verdicts):
+def test_a_difference_within_the_seeds_settles_nothing(monkeypatch, seed_effect, verdicts):
     levels = {"PCA": 0.1, "CD": 0.4, "BN": 0.5, "ZCA": 0.7, "ZCA-16": 0.8, "CD-16": 0.55}
     pretend(
         monkeypatch, lambda label, seed: levels.get(label.split(",")[0], 0.1) + seed_effect * seed
@@ -117,11 +117,60 @@ def diverging(monkeypatch):
     pretend(monkeypatch, quality)
 
 
+def measured(name, seeds=2, test_examples=10**6):
+    """The recipe's numbers, as if it had been tested on so many examples."""
+    changes = {"data": "digits", "image_size": 8, "seeds": seeds, "steps": None}
+    numbers = RECIPES[name].measure(RECIPES[name].settings | changes, 0)
+    return numbers | {"test_examples": test_examples}
+
+
+def verdicts_of(name, numbers):
+    return [claim.holds for claim in RECIPES[name].claims(numbers)]
+
+
+def test_one_seed_settles_nothing(monkeypatch):
+    pretend(monkeypatch, lambda label, _: 0.9 if label.startswith("Conditional") else 0.1)
+    assert [verdicts_of("conditional", measured("conditional", n)) for n in (1, 2)] == [
+        [None],
+        [True],
+    ]
+
+
+def test_a_difference_within_the_test_sets_error_settles_nothing(monkeypatch):
+    """75% against 74% needs 2 √(2 × 0.745 × 0.255 / n) < 0.01, or n > 15,200."""
+    pretend(monkeypatch, lambda *_: 0.5)
+    found = [verdicts_of("figure5", measured("figure5", 2, n))[0] for n in (15_000, 15_400)]
+    assert found == [None, True]
+
+
+@pytest.mark.parametrize(("name", "best"), [("table3", "ItN C"), ("conditional", "Conditional")])
+def test_poor_models_settle_nothing(monkeypatch, name, best):
+    pretend(monkeypatch, lambda label, _: 0.09 if label.startswith(best) else 0.01)
+    numbers = measured(name)
+    for run in (run for seeds in numbers["runs"].values() for run in seeds):
+        run["inception_score"] -= 3
+    claims = RECIPES[name].claims(numbers)
+    assert {(x.holds, x.evidence.split(";")[0]) for x in claims} == {
+        (None, "the models are too poor to judge")
+    }
+
+
+def test_training_is_judged_by_its_whole_curve(monkeypatch):
+    pretend(monkeypatch, lambda *_: 0.9)
+    numbers = measured("figure3")
+    for label, seeds in numbers["runs"].items():
+        for run in seeds:
+            errors = [0.1, 0.001 if "-16" in label else 0.01, 0]
+            run["epochs"] = [run["epochs"][0] | {"train_error": error} for error in errors]
+    claim = RECIPES["figure3"].claims(numbers)[-1]
+    assert claim.holds
+    assert "ZCA-16 0.22 ± 0.00, BN 0.46 ± 0.00" in claim.evidence  # the cube roots of 0.01 and 0.1
+
+
 def verdict(name, opening):
     """The verdict, over two seeds, on the recipe's claim that starts with `opening`."""
-    recipe = RECIPES[name]
-    numbers = recipe.measure(recipe.settings | {"data": "digits", "image_size": 8, "seeds": 2}, 0)
-    [claim] = [each for each in recipe.claims(numbers) if each.statement.startswith(opening)]
+    claims = RECIPES[name].claims(measured(name))
+    [claim] = [each for each in claims if each.statement.startswith(opening)]
     return claim.holds
 
 
@@ -186,7 +235,7 @@ def test_a_diverged_run_bears_out_a_claim_of_instability(diverging, name, claim)
         ("figure9", "Σ is more stable than G"),  # Both sides are means that include ZCA.
     ],
 )
-def test_a_claim_with_no_number_on_either_side_is_a_tie(diverging, name, claim):
+def test_a_claim_with_no_number_on_either_side_is_unsettled(diverging, name, claim):
     assert verdict(name, claim) is None
 
 
@@ -204,7 +253,7 @@ def test_a_claim_with_no_number_on_either_side_is_a_tie(diverging, name, claim):
         ("table5", "CD has the best Inception Score"),
     ],
 )
-def test_equal_runs_tie_though_others_diverge(diverging, name, claim):
+def test_equal_runs_settle_nothing_though_others_diverge(diverging, name, claim):
     """Each claim compares two equal runs, and none needs a diverged run to beat a finished one."""
     assert verdict(name, claim) is None
 
@@ -233,11 +282,9 @@ def test_pca_fails_if_it_gains_nothing_after_the_first_epoch(diverging):
 def test_claims_follow_the_ranking(monkeypatch, name, best_first, forwards, backwards):
     """The runs named lead the others in that order, and then trail them."""
     lead = {label: 0.4 - 0.05 * place for place, label in enumerate(best_first.split("|"))}
-    recipe = RECIPES[name]
     for sign, expected in ((1, forwards), (-1, backwards)):
         pretend(monkeypatch, lambda x, _, sign=sign: 0.5 + sign * lead.get(x.split(",")[0], 0))
-        numbers = recipe.measure(recipe.settings | {"data": "digits", "image_size": 8}, 0)
-        assert [claim.holds for claim in recipe.claims(numbers)] == expected
+        assert verdicts_of(name, measured(name)) == expected
 
 
 @pytest.mark.parametrize(

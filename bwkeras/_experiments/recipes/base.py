@@ -17,7 +17,7 @@ Table = list[list[str]]
 class Claim:
     """A statement of a paper, whether the numbers bear it out, and the numbers that decide it.
 
-    `holds` is None for a tie.
+    `holds` is None if they do not settle it.
     """
 
     statement: str
@@ -25,7 +25,7 @@ class Claim:
     evidence: str
 
     def __str__(self) -> str:
-        verdict = {True: "holds", False: "DOES NOT HOLD", None: "tie"}[self.holds]
+        verdict = {True: "holds", False: "fails", None: "unsettled"}[self.holds]
         return f"{verdict}: {self.statement} ({self.evidence})"
 
 

@@ -51,9 +51,9 @@ def _vgg_claims(numbers: Json) -> list[Claim]:
         ),
         trained.unstable("ZCA in wide groups is numerically unstable", numbers, zca[1:]),
         trained.better(
-            "CD trains worse in full than in groups", numbers, "train_error", [(cd[0], "CD")]
+            "CD trains worse in full than in groups", numbers, trained.CURVE, [(cd[0], "CD")]
         ),
-        trained.better("ItN trains best", numbers, "train_error", product(["ItN"], rivals)),
+        trained.better("ItN trains best", numbers, trained.CURVE, product(["ItN"], rivals)),
     ]
 
 

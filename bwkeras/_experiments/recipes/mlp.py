@@ -1,25 +1,26 @@
 """Figures 3, 5 and 6: the MLP, by method and by what is estimated for inference."""
 
+import math
+from collections.abc import Callable
 from itertools import product
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
+from bwkeras._diversity import ESTIMATES, KINDS, draw
 from bwkeras._experiments.recipes import scales, trained
 from bwkeras._experiments.recipes.base import Claim, Json, Table
 from bwkeras._experiments.recipes.style import (
-    COLORS,
     LEGEND_BESIDE,
     draw_curves,
     draw_points,
     panels,
 )
+from bwkeras._experiments.recipes.verdicts import exceeds, mostly
 from bwkeras._experiments.training.norms import title
 
 _FULL = ["BN", "PCA", "ZCA", "CD"]
-_ESTIMATES = {"covariance": "Σ", "whitening": "G"}
-_DIVERSITIES = {"deviation": "δ", "normalized": "normalized δ"}
 
 
 def _methods(settings: Json) -> trained.Plan:
@@ -34,7 +35,7 @@ def _method_claims(numbers: Json) -> list[Claim]:
         "BN trains better than full ZCA": [("BN", "ZCA")],
         "In groups, ZCA and CD train better than BN": [(zca, "BN"), (cd, "BN")],
     }
-    return [trained.better(claim, numbers, "train_error", each) for claim, each in pairs.items()]
+    return [trained.better(claim, numbers, trained.CURVE, each) for claim, each in pairs.items()]
 
 
 def _draw_methods(numbers: Json) -> Figure:
@@ -60,10 +61,12 @@ def _sizes(settings: Json) -> trained.Plan:
     }
 
 
-def _grid(numbers: Json, norm: str) -> dict[tuple[int, int], trained.Values]:
-    """By how much Σ tests better than G under `norm`, for each width and batch size."""
+def _grid(
+    numbers: Json, norm: str, measure: Callable[[Json, str], Any] = trained.gains
+) -> dict[tuple[int, int], Any]:
+    """For each width and batch size, by how much Σ tests better than G, or another `measure`."""
     return {
-        (used["width"], used["batch_size"]): trained.gains(numbers, label)
+        (used["width"], used["batch_size"]): measure(numbers, label)
         for label, results in numbers["runs"].items()
         if (used := results[0]["settings"])["norm"] == norm
     }
@@ -71,21 +74,23 @@ def _grid(numbers: Json, norm: str) -> dict[tuple[int, int], trained.Values]:
 
 def _size_claims(numbers: Json) -> list[Claim]:
     zca, cd = (_grid(numbers, norm) for norm in ("zca", "cd"))
+    errors = {norm: _grid(numbers, norm, trained.error_of_gains) for norm in ("zca", "cd")}
     widths, sizes = zip(*zca, strict=True)
-    hard, easy = zca[max(widths), min(sizes)], zca[min(widths), max(sizes)]
+    hard, easy = (max(widths), min(sizes)), (min(widths), max(sizes))
     means = [np.mean(list(grid.values()), axis=0).tolist() for grid in (zca, cd)]
+    error_of_means = math.hypot(*(np.mean(list(grid.values())) for grid in errors.values()))
+    statement = "Estimating Σ tests better than estimating G"
     return [
-        trained.covariance_wins(
-            "Estimating Σ tests better than estimating G", numbers, list(numbers["runs"])
-        ),
+        trained.covariance_wins(statement, numbers, list(numbers["runs"]), judge=mostly),
         Claim(
             "ZCA gains more from Σ in wide layers with small batches",
-            trained.exceeds(hard, easy),
-            f"{trained.shown(hard)} points, against {trained.shown(easy)} at the other extreme",
+            exceeds(zca[hard], zca[easy], math.hypot(errors["zca"][hard], errors["zca"][easy])),
+            f"{trained.shown(zca[hard])} points, against {trained.shown(zca[easy])} at the other "
+            "extreme",
         ),
         Claim(
             "CD gains less from Σ than ZCA does",
-            trained.exceeds(*means),
+            exceeds(means[0], means[1], error_of_means),
             "mean points: ZCA {}, CD {}".format(*map(trained.shown, means)),
         ),
     ]
@@ -106,6 +111,8 @@ def _draw_sizes(numbers: Json) -> Figure:
         names = {"title": title(norm), "xlabel": "Width", "ylabel": "Test accuracy, Σ − G (points)"}
         draw_points(axes, list(map(str, widths)), series, **names)
         axes.axhline(0, color="black", linewidth=0.8)
+        axes.set_yscale("symlog", linthresh=1)  # The gains run from tenths of a point to tens.
+        axes.yaxis.set_major_formatter("{x:g}")
     return figure
 
 
@@ -122,33 +129,19 @@ def _diversities(numbers: Json) -> list[Json]:
 
 def _diversity_claims(numbers: Json) -> list[Claim]:
     claims = []
-    for kind, symbol in _DIVERSITIES.items():
+    for kind, symbol in KINDS.items():
         sigma, g = (
-            [d[kind][name]["mean"] for d in _diversities(numbers)] or [np.nan]
-            for name in _ESTIMATES
+            [d[kind][name]["mean"] for d in _diversities(numbers)] or [np.nan] for name in ESTIMATES
         )
         evidence = f"means: G {np.mean(g):.3g}, Σ {np.mean(sigma):.3g}"
-        claims.append(Claim(f"G has a larger {symbol} than Σ", trained.exceeds(g, sigma), evidence))
+        claims.append(Claim(f"G has a larger {symbol} than Σ", exceeds(g, sigma), evidence))
     return claims
 
 
 def _draw_diversity(numbers: Json) -> Figure:
-    figure, row = panels(2)
-    for axes, (kind, symbol) in zip(row, _DIVERSITIES.items(), strict=True):
-        axes.set(xlabel=symbol, ylabel="Entries", xscale="log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter("")
-        for diversity in _diversities(numbers)[:1]:
-            edges = np.array(diversity["edges"])
-            for (name, label), color in zip(_ESTIMATES.items(), COLORS[1:], strict=False):
-                counts = diversity[kind][name]["counts"]
-                first, last = np.flatnonzero(counts)[[0, -1]]
-                style: Json = {"label": label, "color": color, "fill": True, "alpha": 0.6}
-                axes.stairs(counts[first : last + 1], edges[first : last + 2], **style)
-            axes.legend(frameon=False)
-    figure.suptitle(next(iter(numbers["runs"])))
-    return figure
+    """From the first seed that finished."""
+    found = _diversities(numbers)
+    return draw(found[0], next(iter(numbers["runs"]))) if found else panels(2)[0]
 
 
 FIGURE3 = trained.recipe(

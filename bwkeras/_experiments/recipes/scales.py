@@ -3,7 +3,7 @@
 from bwkeras._experiments.recipes.base import Json
 
 _SMALL: Json = {"data": "fashion-mnist", "seeds": 3, "policy": "float32", "runs": "runs/trained"}
-_PAPER: Json = {"seeds": 1, "policy": "auto"}
+_PAPER: Json = {"policy": "auto"}
 _CLASSIFIER: Json = {**_SMALL, "image_size": None, "steps": None}
 _MLP: Json = {**_CLASSIFIER, "learning_rate": 1.0}
 _CONVOLUTIONAL: Json = {**_CLASSIFIER, "batch_size": 128, "learning_rate": 0.1, "sgd_momentum": 0.9}

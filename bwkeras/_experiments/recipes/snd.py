@@ -3,7 +3,9 @@
 The paper does not give its Gaussian's covariance, so the data is standard normal.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise, product
 
 import numpy as np
 from matplotlib import colormaps
@@ -15,6 +17,7 @@ from tqdm import tqdm
 import bwref
 from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe
 from bwkeras._experiments.recipes.style import COLORS, LEGEND_BESIDE, MARKERS, panels
+from bwkeras._experiments.recipes.verdicts import Verdict, beyond, every, mostly, tally
 
 _METHODS = {"BN": "bn", "PCA": "pca", "ZCA": "zca", "CD": "cholesky", "ItN5": "itn"}
 _WHITENING = ("PCA", "ZCA", "CD")
@@ -49,18 +52,32 @@ def _sweep(settings: Json, varied: str, labels: Sequence[str], seed: int) -> Jso
     return sweep
 
 
+def _exceeds(sweep: Json, first: tuple[str, int], second: tuple[str, int]) -> Verdict:
+    """Whether the SND is higher at the first point, each being a label and a place in the sweep."""
+    (high, low), errors = (
+        [sweep[field][label][place] for label, place in (first, second)]
+        for field in ("snd", "standard_error")
+    )
+    return beyond(high - low, math.hypot(*errors))
+
+
 def _below(statement: str, sweep: Json, lower: Sequence[str], higher: Sequence[str]) -> Claim:
-    """Whether every one of `lower` is below every one of `higher`, all along the sweep."""
-    low, high = ([sweep["snd"][label] for label in labels] for labels in (lower, higher))
-    ratios = np.min(high, axis=0) / np.max(low, axis=0)
-    closest = f"{sweep['by']} {sweep['values'][ratios.argmin()]}"
-    return Claim(statement, bool(ratios.min() > 1), f"least ratio {ratios.min():.2f}, at {closest}")
+    """Whether every one of `lower` is below every one of `higher`, along the sweep."""
+    verdicts = [
+        every(_exceeds(sweep, (high, place), (low, place)) for low, high in product(lower, higher))
+        for place in range(len(sweep["values"]))
+    ]
+    return Claim(statement, mostly(verdicts), f"by {sweep['by']}, {tally(verdicts)}")
 
 
 def _monotonic(statement: str, sweep: Json, labels: Sequence[str], sign: int) -> Claim:
-    """Whether each of `labels` rises (`sign` 1) or falls (−1) at every step."""
+    """Whether each of `labels` rises (`sign` 1) or falls (−1) from step to step."""
+    steps = [pair[::sign] for pair in pairwise(range(len(sweep["values"])))]
+    holds = every(
+        mostly(_exceeds(sweep, (label, high), (label, low)) for low, high in steps)
+        for label in labels
+    )
     curves = {label: sweep["snd"][label] for label in labels}
-    holds = all((sign * np.diff(curve) > 0).all() for curve in curves.values())
     ends = ", ".join(f"{label} {c[0]:.3g} to {c[-1]:.3g}" for label, c in curves.items())
     return Claim(statement, holds, ends)
 
@@ -96,21 +113,30 @@ def _measure_figure1(settings: Json, seed: int) -> Json:
         "probe": data[details["BN"].probes[0, 0], shown].tolist(),
         "outputs": {label: each.outputs[:, 0, shown].tolist() for label, each in details.items()},
         "snd": {label: each.snd for label, each in details.items()},
+        "standard_error": {label: _error_of_one(x.outputs[:, 0]) for label, x in details.items()},
     }
 
 
+def _error_of_one(outputs: NDArray[np.float32]) -> float:
+    """The standard error that the choice of batches gives one sample's SND."""
+    distances = np.linalg.norm(outputs - outputs.mean(axis=0), axis=1)
+    return float(distances.std(ddof=1)) / math.sqrt(len(distances))
+
+
 def _figure1_claims(numbers: Json) -> list[Claim]:
-    snd = numbers["snd"]
-    order = sorted(snd, key=snd.get)
-    listed = {label: f"{label} {value:.2f}" for label, value in snd.items()}
+    snd, errors = numbers["snd"], numbers["standard_error"]
+    pairs = {
+        "PCA's outputs scatter the most": list(product(["PCA"], ("BN", "ZCA", "CD"))),
+        "BN's scatter the least": list(product(_WHITENING, ["BN"])),
+        "ZCA's scatter less than CD's": [("CD", "ZCA")],
+    }
     return [
-        Claim("PCA's outputs scatter the most", order[-1] == "PCA", f"SND of {listed['PCA']}"),
-        Claim("BN's scatter the least", order[0] == "BN", f"SND of {listed['BN']}"),
         Claim(
-            "ZCA's scatter less than CD's",
-            snd["ZCA"] < snd["CD"],
-            f"{listed['ZCA']}, {listed['CD']}",
-        ),
+            statement,
+            every(beyond(snd[a] - snd[b], math.hypot(errors[a], errors[b])) for a, b in each),
+            ", ".join(f"{x} {snd[x]:.2f}" for x in snd if any(x in pair for pair in each)),
+        )
+        for statement, each in pairs.items()
     ]
 
 
@@ -192,7 +218,7 @@ def _figure4_claims(numbers: Json) -> list[Claim]:
         _flat("PCA's is nearly the same at every group size", sweep, "PCA"),
         Claim(
             f"ItN5's is below BN's in groups of {size}",
-            itn < bn,
+            _exceeds(sweep, ("BN", -2), ("ItN5", -2)),
             f"{itn:.2f} against {bn:.2f}, from outputs of length {itn_scale:.1f} "
             f"and {bn_scale:.1f}",
         ),

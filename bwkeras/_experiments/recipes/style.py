@@ -14,6 +14,9 @@ from bwkeras._experiments.files import Json
 # five markers repeat only after 35 curves.
 COLORS = ("#000000", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9")
 MARKERS = "os^Dv"
+LEAST_ERROR = 0.01
+"""In percent. A smaller error counts as this one, since a logarithm cannot take zero."""
+
 LEGEND_BESIDE: Json = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 
 
@@ -28,7 +31,7 @@ def panels(count: int, **shared: Any) -> tuple[Figure, list[Axes]]:
 
 
 def training_curves(runs: dict[str, list[Json]]) -> Figure:
-    """Training error and test accuracy by epoch. `runs` has each label's results, one a seed."""
+    """Training and test error by epoch. `runs` has each label's results, one a seed."""
     figure, (left, right) = panels(2, sharex=True)
     draw_curves(left, runs, runs, "train_error", "Training")
     draw_curves(right, runs, runs, "test_accuracy", "Testing")
@@ -39,18 +42,25 @@ def training_curves(runs: dict[str, list[Json]]) -> Figure:
 def draw_curves(
     axes: Axes, runs: dict[str, list[Json]], labels: Iterable[str], field: str, title: str
 ) -> None:
-    """For each of `labels`, the mean by epoch, in a band from the least seed to the largest."""
+    """For each of `labels`, the mean error by epoch, in a band from the least seed to the largest.
+
+    `field` is `train_error` or `test_accuracy`.
+    """
     styles = dict(zip(runs, zip(cycle(COLORS), cycle(MARKERS)), strict=False))
     for label in labels:
         results, (color, marker) = runs[label], styles[label]
         count = min(len(run["epochs"]) for run in results)
         epochs = range(1, count + 1)
         curves = np.array([[100 * e[field] for e in run["epochs"][:count]] for run in results])
+        curves = np.maximum(100 - curves if field == "test_accuracy" else curves, LEAST_ERROR)
         name = label + (" (diverged)" if any(run["diverged_in_epoch"] for run in results) else "")
         markers: Json = {"marker": marker, "markersize": 4, "markevery": 1 + count // 16}
         axes.plot(epochs, curves.mean(0), label=name, color=color, **markers)
         axes.fill_between(epochs, curves.min(0), curves.max(0), color=color, alpha=0.15, lw=0)
-    axes.set(title=title, xlabel="Epoch", ylabel=f"{field.replace('_', ' ').capitalize()} (%)")
+    ylabel = "Test error (%)" if field == "test_accuracy" else "Training error (%)"
+    axes.set(title=title, xlabel="Epoch", ylabel=ylabel, yscale="log")
+    low, high = axes.get_ylim()
+    axes.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}" if high < 12 * low else "")
     axes.locator_params("x", integer=True, min_n_ticks=1)
 
 

@@ -1,6 +1,7 @@
 """What the recipes that train share: running a plan, and comparing runs over seeds."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -10,13 +11,27 @@ from bwkeras._experiments import UserError
 from bwkeras._experiments.catalog import FEATURE_NOTES
 from bwkeras._experiments.datasets import feeds
 from bwkeras._experiments.recipes.base import Claim, Json, PaperRecipe, Table
-from bwkeras._experiments.training import devices, runs
+from bwkeras._experiments.recipes.style import LEAST_ERROR
+from bwkeras._experiments.recipes.verdicts import (
+    Values,
+    Verdict,
+    every,
+    exceeds,
+    sampling_error,
+    tally,
+)
+from bwkeras._experiments.training import devices, runs, sgd
 
 Plan = dict[str, Json]
 """For each run's label, what it changes in the recipe's settings."""
 
-Values = Sequence[float]
-"""One number for each seed; NaN where the run diverged."""
+CURVE = "train_curve"
+"""A field for the speed of training: the geometric mean of the epochs' training errors."""
+
+_NAMES = {CURVE: "mean training error over all epochs"}
+
+_LEAST_INCEPTION_SCORE = 4
+"""About half of what the paper's generators score."""
 
 
 def recipe(
@@ -43,9 +58,29 @@ def recipe(
                 results[label].append(
                     train(workspace, run | {"seed": seed}, f"{label}, seed {seed}")
                 )
-        return {"note": FEATURE_NOTES.get(settings.get("features", "")), "runs": results}
+        note, feed = FEATURE_NOTES.get(settings.get("features", "")), workspace.feed
+        sizes = {"test_examples": len(feed.data.test), "classes": feed.num_classes}
+        return {"note": note, **sizes, "runs": results}
 
-    return PaperRecipe(summary, scales[0], measure, claims, draw, table, scales[1])
+    def judged(numbers: Json) -> list[Claim]:
+        if not (reason := _why_nothing_is_settled(numbers)):
+            return claims(numbers)
+        return [Claim(x.statement, None, f"{reason}; {x.evidence}") for x in claims(numbers)]
+
+    return PaperRecipe(summary, scales[0], measure, judged, draw, table, scales[1])
+
+
+def _why_nothing_is_settled(numbers: Json) -> str | None:
+    results = list(numbers["runs"].values())
+    if len(results[0]) < 2:
+        return "one seed settles nothing"
+    finished = [run for seeds in results for run in seeds if not run["diverged_in_epoch"]]
+    if numbers["note"]:  # which says how generators were scored
+        is_poor = all(run["inception_score"] < _LEAST_INCEPTION_SCORE for run in finished)
+    else:  # The best model must avoid half of the mistakes that guessing makes.
+        halfway = (1 + 1 / numbers["classes"]) / 2
+        is_poor = all(run["epochs"][-1]["test_accuracy"] < halfway for run in finished)
+    return "the models are too poor to judge" if finished and is_poor else None
 
 
 def _check(run: Json, feed: feeds.BatchSource) -> None:
@@ -66,6 +101,9 @@ def values(numbers: Json, label: str, field: str) -> Values:
     def final(run: Json) -> float:
         if run["diverged_in_epoch"]:
             return math.nan
+        if field == CURVE:
+            errors = [max(100 * epoch["train_error"], LEAST_ERROR) for epoch in run["epochs"]]
+            return statistics.geometric_mean(errors)
         return float(run[field] if field in run else 100 * run["epochs"][-1][field])
 
     return [final(run) for run in numbers["runs"][label]]
@@ -79,7 +117,7 @@ def gains(numbers: Json, label: str, field: str = "test_accuracy") -> Values:
 
 def _sign(field: str) -> int:
     """1 if a higher value is better, and −1 if a lower one is."""
-    return -1 if field in ("train_error", "fid") else 1
+    return -1 if field in ("train_error", CURVE, "fid") else 1
 
 
 def shown(seeds: Values) -> str:
@@ -93,39 +131,42 @@ def shown(seeds: Values) -> str:
     return f"{np.mean(seeds):.2f}" + (f" ± {np.ptp(seeds) / 2:.2f}" if len(seeds) > 1 else "")
 
 
-def exceeds(first: Values, second: Values) -> bool | None:
-    """Whether the first mean is higher, or None if they differ by no more than the seeds do.
-
-    A run that diverged loses.
-
-    >>> exceeds([5, 6], [1, 2]), exceeds([2, 6], [1, 2]), exceeds([math.nan], [1])
-    (True, None, False)
-    """
-    failed = [bool(np.isnan(seeds).any()) for seeds in (first, second)]
-    if any(failed):
-        return None if all(failed) else failed[1]
-    margin = np.mean(first) - np.mean(second)
-    return None if abs(margin) <= max(np.ptp(first), np.ptp(second)) else bool(margin > 0)
+def _error_of_test(numbers: Json, label: str, field: str, *accuracies: Values) -> float:
+    """The test set's standard error of a difference in `field`, between runs like `label`."""
+    if field != "test_accuracy":
+        return 0.0
+    used = numbers["runs"][label][0]["settings"]
+    tested = sgd.examples_tested(numbers["test_examples"], used["batch_size"], used["steps"])
+    return sampling_error(tested, *accuracies)
 
 
-def every(verdicts: Iterable[bool | None]) -> bool | None:
-    """False if any is, and otherwise a tie if any is."""
-    verdicts = list(verdicts)
-    return False if False in verdicts else None if None in verdicts else True
+def error_of_gains(numbers: Json, label: str, field: str = "test_accuracy") -> float:
+    both = (values(numbers, label, name) for name in (field, f"{field}_by_g"))
+    return _error_of_test(numbers, label, field, *both)
 
 
 def better(statement: str, numbers: Json, field: str, pairs: Iterable[tuple[str, str]]) -> Claim:
     """Whether the first run of every pair has the better `field`."""
     seeds = {label: values(numbers, label, field) for label in numbers["runs"]}
-    return ordered(statement, field.replace("_", " "), seeds, list(pairs), _sign(field))
+
+    def error(first: str, second: str) -> float:
+        return _error_of_test(numbers, first, field, seeds[first], seeds[second])
+
+    what = _NAMES.get(field, field.replace("_", " "))
+    return ordered(statement, what, seeds, list(pairs), _sign(field), error)
 
 
 def ordered(
-    statement: str, what: str, seeds: Json, pairs: list[tuple[str, str]], sign: int
+    statement: str,
+    what: str,
+    seeds: Json,
+    pairs: list[tuple[str, str]],
+    sign: int,
+    error: Callable[[str, str], float] = lambda *_: 0.0,
 ) -> Claim:
     """Whether the first name of every pair has the higher `seeds`, or with `sign` −1 the lower."""
     signed = {name: [sign * value for value in seeds[name]] for pair in pairs for name in pair}
-    holds = every(exceeds(signed[first], signed[second]) for first, second in pairs)
+    holds = every(exceeds(signed[a], signed[b], error(a, b)) for a, b in pairs)
     evidence = ", ".join(f"{name} {shown(seeds[name])}" for name in signed)
     return Claim(statement, holds, f"{what}: {evidence}")
 
@@ -152,12 +193,18 @@ def best_of(numbers: Json, name_of: Callable[[str], str], field: str) -> Json:
 
 
 def covariance_wins(
-    statement: str, numbers: Json, labels: Sequence[str], field: str = "test_accuracy"
+    statement: str,
+    numbers: Json,
+    labels: Sequence[str],
+    field: str = "test_accuracy",
+    judge: Callable[[Iterable[Verdict]], Verdict] = every,
 ) -> Claim:
-    """Whether every run of `labels` does better by the estimate Σ than by G."""
-    verdicts = [exceeds(gains(numbers, label, field), [0.0]) for label in labels]
-    counts = [verdicts.count(verdict) for verdict in (True, None, False)]
-    return Claim(statement, every(verdicts), "Σ wins {}, ties {} and loses {}".format(*counts))
+    """Whether the runs of `labels` do better by the estimate Σ than by G."""
+    verdicts = [
+        exceeds(gains(numbers, label, field), [0.0], error_of_gains(numbers, label, field))
+        for label in labels
+    ]
+    return Claim(statement, judge(verdicts), tally(verdicts))
 
 
 def unstable(statement: str, numbers: Json, labels: Iterable[str]) -> Claim:
@@ -168,8 +215,8 @@ def unstable(statement: str, numbers: Json, labels: Iterable[str]) -> Claim:
 
 
 def final_table(numbers: Json) -> Table:
-    fields = ("train_error", "test_accuracy")
+    fields = (CURVE, "train_error", "test_accuracy")
     rows = [
         [label, *(shown(values(numbers, label, f)) for f in fields)] for label in numbers["runs"]
     ]
-    return [["norm", "training error, %", "test accuracy, %"], *rows]
+    return [["norm", "training error, % over all epochs", "at the end", "test accuracy, %"], *rows]

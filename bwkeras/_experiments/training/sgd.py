@@ -20,6 +20,8 @@ from bwkeras._experiments.training.norms import NormSpec
 _SMALLEST_DEFAULT_BATCH_SIZE = 32
 # The moving statistics average about 1 / (1 − momentum) = 10 steps.
 _FEWEST_DEFAULT_STEPS = 10
+# Each call solves for the whitening matrices, so tiny batches would be slow.
+_LEAST_TEST_BATCH = 250
 _FINAL_COSINE_RATE = 1e-4  # as a share of the first rate
 
 
@@ -160,10 +162,13 @@ def rate(settings: Regimen, total_steps: int) -> Any:
     return schedules.PiecewiseConstantDecay(last_steps, rates)
 
 
+def examples_tested(available: int, batch_size: int, steps: int | None) -> int:
+    return min(available, (steps or available) * max(batch_size, _LEAST_TEST_BATCH))
+
+
 def _accuracy(model: keras.Model, feed: feeds.BatchSource, settings: Regimen) -> float:
     right = []
-    # Each call solves for the whitening matrices, so tiny batches would be slow.
-    batches = feed.test_batches(max(settings.batch_size, 250))
+    batches = feed.test_batches(max(settings.batch_size, _LEAST_TEST_BATCH))
     for x, y in itertools.islice(batches, settings.steps):
         logits = devices.predict(model, x)
         fitting.check_divergence(logits)
