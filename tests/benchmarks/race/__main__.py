@@ -1,12 +1,13 @@
 """`python -m tests.benchmarks.race DATA` tunes and trains every contender, and then times it.
 
-It takes nearly three hours of CPU time. Each run is saved when it ends, and is not run again. The
+It takes nearly two hours of CPU time. Each run is saved when it ends, and is not run again. The
 steps are timed anew at the end, so leave the machine idle then.
 """
 
 import argparse
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from tests.benchmarks.race import data, plan, report, training
 from tests.benchmarks.race.report import Point, shown
@@ -14,31 +15,46 @@ from tests.benchmarks.race.shifts import SHIFTS
 from tests.benchmarks.race.store import Store
 from tests.benchmarks.timing import duration, medians, processor, table
 
-PAIR = ("batch norm", "whitening")
+TIMED_STEPS = 60
 
 
-def step_times(runs, train, seconds):
-    """The time of a whole step, with its batch's preparation, for each named run."""
-    steps = {}
-    for name, run in runs.items():
-        model = training.network(run.network, run.recipe, train.images)
-        steps[name] = partial(next, training.steps(model, train, run._replace(epochs=1000)))
-    return medians(steps, seconds)
+def fit_times(runs, train, seconds):
+    """For each named run, the seconds until its first step has ended, and those of a later step.
 
+    The first hold the building and the tracing. The second are of `fit` as a whole, with its data.
+    """
 
-def finals(store, run, part="test"):
-    return [store.final(each)[part] for each in plan.seeded(run)]
+    def start(name):
+        models[name] = training.compiled(runs[name], train)
+        fit(name, 1)
+
+    def fit(name, steps):
+        models[name].fit(batches.take(steps), shuffle=False, verbose=0)
+
+    models, batches = {}, training.batches(train, next(iter(runs.values())))
+    starts = [{name: duration(partial(start, name)) for name in runs} for _ in range(3)]
+    calls = {(name, n): partial(fit, name, n) for name in runs for n in (1, 1 + TIMED_STEPS)}
+    times = medians(calls, seconds, rounds=5, settle=False)
+    return {
+        name: (
+            median(each[name] for each in starts),
+            (times[name, 1 + TIMED_STEPS] - times[name, 1]) / TIMED_STEPS,
+        )
+        for name in runs
+    }
 
 
 def curves(store, network, seconds):
     runs = {name: list(plan.tuned(name, network, store.validation)) for name in plan.CONTENDERS}
-    scores = {run: finals(store, run) for each in runs.values() for run in each}
+    scores = {run: list(map(store.test, plan.seeded(run))) for x in runs.values() for run in x}
     train = store.parts.train
-    times = step_times({name: each[0] for name, each in runs.items()}, train, seconds)
+    times = fit_times({name: each[0] for name, each in runs.items()}, train, seconds)
+    rows = [[name, start, 1e3 * step] for name, (start, step) in times.items()]
+    table(f"Times of the {network} CNN", ["contender", "start, s", "step, ms"], rows)
 
     def point(name, run):
-        building = duration(partial(training.network, network, run.recipe, train.images))
-        return Point(run, building + run.steps * times[name], scores[run])
+        start, step = times[name]
+        return Point(run, start + training.steps_of(run, train) * step, scores[run])
 
     return {name: [point(name, run) for run in each] for name, each in runs.items()}
 
@@ -50,55 +66,30 @@ def race(store, seconds):
     report.draw(races, store.folder / "race.png")
 
 
-def search(store, seconds):
-    runs = plan.variants(store.validation)
-    scores = {name: list(map(store.validation, plan.seeded(run))) for name, run in runs.items()}
-    times = step_times(runs, store.parts.train, seconds)
-    rows = [[name, shown(scores[name]), times[name] / times["none"]] for name in runs]
-    table("Changes to the recipe", ["change", "validation, %", "time of a step"], rows)
-
-
-def overfit(store, _):
-    runs = {name: plan.overfitting(name, store.validation) for name in PAIR}
-    rows = [
-        [name, f"{run.decay:g}", *(shown(finals(store, run, part)) for part in ("train", "test"))]
-        for name, run in runs.items()
-    ]
-    table("Overfitting", ["norm", "decay", "training, %", "test, %"], rows)
-
-
 def shift(store, _):
-    def row(name, change):
+    def row(name):
         *_, longest = plan.tuned(name, "narrow", store.validation)
-        results = [store.shifted(run, change) for run in plan.seeded(longest)]
-        return [change, name, *(shown([x[key] for x in results]) for key in ("before", "after"))]
-
-    rows = [row(name, change) for change in SHIFTS for name in PAIR]
-    table("Changed test images", ["change", "norm", "test, %", "after recalibrate"], rows)
-
-
-def stem(store, _):
-    rows = [
-        [
-            name,
-            *(
-                shown([store.under_noise(x, noise) for x in plan.seeded(run)])
-                for noise in (0, 5, 10)
-            ),
+        results = [[store.shifted(run, each) for run in plan.seeded(longest)] for each in SHIFTS]
+        cells = [
+            " → ".join(shown([x[key] for x in seeds]) for key in ("before", "after"))
+            for seeds in results
         ]
-        for name, run in plan.stems().items()
-    ]
-    table("Noise on the test images", ["first layer", "clean, %", "5/255", "10/255"], rows)
+        return [name, *cells]
+
+    names = [name for name, each in plan.CONTENDERS.items() if each.recipe.optimizer == "sgd"]
+    table(
+        "Changed test images, before and after recalibrate", ["contender", *SHIFTS], map(row, names)
+    )
 
 
-PARTS = {part.__name__: part for part in (race, search, overfit, shift, stem)}
+PARTS = {part.__name__: part for part in (race, shift)}
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.race", description=__doc__)
     parser.add_argument("data", metavar="DATA", help="cifar10, or a path as for `bwkeras train`")
     parser.add_argument("--part", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--seconds", type=float, default=30, help="spent on timing each table")
+    parser.add_argument("--seconds", type=float, default=60, help="spent on timing each network")
     parser.add_argument("--out", type=Path, default=Path("runs/race"))
     arguments = parser.parse_args()
     store = Store(arguments.out, data.load(arguments.data))

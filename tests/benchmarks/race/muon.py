@@ -1,43 +1,36 @@
-"""Muon for convolutions, by the rule of `optax.contrib.muon`.
+"""Muon for convolutions, by the rule of `optax.contrib.muon`. Keras's own takes only matrices."""
 
-PyTorch's own takes only matrices, and works in bfloat16, which most CPUs must emulate. Optax's
-would put the contender on JAX, whose convolutions are slower on a CPU.
-"""
-
-import torch
+import keras
+from keras import ops
 
 
 def orthogonalized(matrix):
     """Five Newton-Schulz steps, which take every singular value near 1."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
-    x = matrix / (matrix.norm() + 1e-8)
+    if matrix.shape[0] > matrix.shape[1]:
+        return ops.transpose(orthogonalized(ops.transpose(matrix)))
+    x = matrix / (ops.norm(matrix) + 1e-8)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        gram = x @ ops.transpose(x)
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
     return x
 
 
-class Muon(torch.optim.Optimizer):
-    def __init__(self, kernels, lr, momentum, weight_decay):
-        super().__init__(kernels, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+class Muon(keras.optimizers.Adam):
+    """Muon for the kernels of 2-D convolutions, with the momentum ``beta_1``. Adam for the rest."""
 
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            for kernel in group["params"]:
-                direction = self._nesterov(kernel, group["momentum"])
-                update = orthogonalized(direction.flatten(1))
-                scale = max(1, len(update) / update.shape[1]) ** 0.5
-                kernel.mul_(1 - group["lr"] * group["weight_decay"])
-                kernel.sub_(update.reshape(kernel.shape), alpha=group["lr"] * scale)
+    def update_step(self, gradient, variable, learning_rate):
+        if len(variable.shape) != 4:
+            super().update_step(gradient, variable, learning_rate)
+            return
+        direction = ops.reshape(self._nesterov(gradient, variable), (-1, variable.shape[-1]))
+        inputs, outputs = direction.shape
+        update = orthogonalized(direction) * max(1, outputs / inputs) ** 0.5
+        self.assign_sub(variable, learning_rate * ops.reshape(update, variable.shape))
 
-    def _nesterov(self, kernel, beta):
+    def _nesterov(self, gradient, variable):
         """The average gradient one step ahead, corrected for its start at zero."""
-        state = self.state[kernel]
-        if not state:
-            state.update(steps=0, average=torch.zeros_like(kernel))
-        state["steps"] += 1
-        steps, average = state["steps"], state["average"].lerp_(kernel.grad, 1 - beta)
+        beta, steps = self.beta_1, ops.cast(self.iterations + 1, "float32")
+        average = self._momentums[self._get_variable_index(variable)]
+        self.assign(average, beta * average + (1 - beta) * gradient)
         ahead = average * (beta / (1 - beta ** (steps + 1)))
-        return ahead.add_(kernel.grad, alpha=(1 - beta) / (1 - beta**steps))
+        return ahead + gradient * ((1 - beta) / (1 - beta**steps))

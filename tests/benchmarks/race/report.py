@@ -52,7 +52,7 @@ def print_race(network, curves):
 
     header = ["contender", *(f"{bar.run.epochs} epochs, {bar.mean:.1f}%" for bar in bars)]
     rows = [[name, *(share(points, bar) for bar in bars)] for name, points in curves.items()]
-    table("The share of batch norm's time that reaches its accuracy", header, rows[1:])
+    table("The time to batch norm's accuracy, over batch norm's own", header, rows[1:])
 
 
 def draw(races, path):

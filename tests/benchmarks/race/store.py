@@ -1,14 +1,14 @@
-"""Runs that are saved as they end, and never made twice."""
+"""The race's runs and their scores, kept in a folder."""
 
 import hashlib
 import json
 import time
 
-import torch
+import keras
+import numpy as np
 
 import bwref
 from tests.benchmarks.race import shifts, training
-from tests.benchmarks.race.data import accuracy
 
 
 def remembered(path, compute):
@@ -29,44 +29,38 @@ class Store:
     def validation(self, run):
         return remembered(self._path(run, "json"), lambda: self._train(run))["validation"]
 
-    def final(self, run):
-        """The accuracies on the test and the training images. Ask only for a tuned run's."""
-        self.validation(run)
-        return remembered(self._path(run, "final.json"), lambda: self._test(run))
+    def test(self, run):
+        """Ask only for a tuned run's."""
+
+        def score():
+            return {"test": training.accuracy(self._model(run), self.parts.test)}
+
+        return remembered(self._path(run, "test.json"), score)["test"]
 
     def shifted(self, run, name):
         """The test accuracy under one of `SHIFTS`."""
-        self.validation(run)
         return remembered(
             self._path(run, f"{name}.json"),
             lambda: shifts.before_and_after(self._model(run), self.parts, shifts.SHIFTS[name]),
         )
-
-    def under_noise(self, run, deviation):
-        """The test accuracy with noise of this deviation, in grey levels."""
-        self.validation(run)
-        test = self.parts.test._replace(images=shifts.noisy(self.parts.test.images, deviation))
-        return accuracy(self._model(run), test, training.scaled)
 
     def _path(self, run, suffix):
         key = hashlib.sha256(json.dumps(run).encode()).hexdigest()[:12]
         return self.folder / f"{run.network}-{key}.{suffix}"
 
     def _train(self, run):
+        keras.backend.clear_session()
         start = time.process_time()
         model = training.trained(run, self.parts.train)
         seconds = time.process_time() - start
-        torch.save(model.state_dict(), self._path(run, "pt"))
-        score = accuracy(model, self.parts.validation, training.scaled)
+        np.savez(self._path(run, "npz"), *model.get_weights())
+        score = training.accuracy(model, self.parts.validation)
         print(f"{json.dumps(run)}: {score:.1f}% after {seconds:.0f} s of CPU time", flush=True)
         return {"run": run, "validation": score, "cpu_seconds": seconds}
 
     def _model(self, run):
+        self.validation(run)
         model = training.network(run.network, run.recipe, self.parts.train.images)
-        model.load_state_dict(torch.load(self._path(run, "pt")))
+        with np.load(self._path(run, "npz")) as weights:
+            model.set_weights(list(weights.values()))
         return model
-
-    def _test(self, run):
-        model = self._model(run)
-        parts = {"test": self.parts.test, "train": self.parts.train.first(2500)}
-        return {name: accuracy(model, part, training.scaled) for name, part in parts.items()}

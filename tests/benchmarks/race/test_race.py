@@ -2,9 +2,9 @@
 
 import math
 
+import keras
 import numpy as np
 import pytest
-import torch
 
 from tests.benchmarks.race import training, tuning
 from tests.benchmarks.race.data import Examples
@@ -14,20 +14,18 @@ from tests.support import oracle
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(4, 3, 3, 3), (8, 2, 1, 1)])
+@pytest.mark.parametrize("shape", [(3, 3, 3, 4), (1, 1, 2, 8)])
 def test_muon_steps_as_optax_does(rng, shape):
     optax = pytest.importorskip("optax", reason="Flax brings it, from Python 3.11")
     start, *gradients = rng.standard_normal((4, *shape), np.float32)
-    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(1, 2, 3), output_axis=0)
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
     theirs = optax.contrib.muon(0.1, beta=0.9, weight_decay=0.2, muon_weight_dimension_numbers=axes)
     expected, state = start, theirs.init(start)
-    kernel = torch.tensor(start).contiguous(memory_format=torch.channels_last)
-    ours = Muon([kernel], 0.1, 0.9, 0.2)
+    kernel, ours = keras.Variable(start), Muon(0.1, 0.9, weight_decay=0.2)
     for gradient in gradients:
         update, state = theirs.update(gradient, state, expected)
         expected = expected + update
-        kernel.grad = torch.tensor(gradient)
-        ours.step()
+        ours.apply([keras.ops.convert_to_tensor(gradient)], [kernel])
     oracle.assert_close(kernel.numpy() - start, np.asarray(expected) - start, 1e-4)
 
 
@@ -46,10 +44,12 @@ def test_seconds_are_interpolated_and_never_extrapolated(target, seconds):
     assert seconds_to_reach([(10, 60), (40, 70)], target) == pytest.approx(seconds)
 
 
-def test_an_epoch_keeps_each_image_with_its_label():
-    labels = torch.arange(256)
-    images = labels.byte()[:, None, None, None].expand(-1, 3, 4, 4)
-    run = training.Run("narrow", training.Recipe(), 1, 0.1, 0, images=256)
-    x, y = map(torch.cat, zip(*training.batches(Examples(images, labels), run), strict=True))
-    assert sorted(y.tolist()) == labels.tolist()
-    assert torch.equal(x, training.scaled(images[y]))
+def test_an_epoch_keeps_each_image_with_its_label(rng):
+    labels = rng.integers(10, size=256)
+    images = np.broadcast_to(np.uint8(labels)[:, None, None, None], (256, 4, 4, 3))
+    run = training.Run("narrow", training.Recipe(), 1, 0.1, 0)
+    x, y = map(np.concatenate, zip(*training.batches(Examples(images, labels), run), strict=True))
+    assert sorted(y.argmax(1)) == sorted(labels)
+    np.testing.assert_equal(
+        64 * x + 120, np.broadcast_to(y.argmax(1)[:, None, None, None], x.shape)
+    )

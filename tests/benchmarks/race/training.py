@@ -1,30 +1,27 @@
-"""One whole schedule of a small CNN in PyTorch, whose batch norm is the fastest on a CPU."""
+"""One whole schedule of a small CNN, in Keras's `fit` on TensorFlow."""
 
 from typing import NamedTuple
 
-import torch
-from torch import nn
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
 
-from bwref.torch import BatchWhitening, PatchWhitening
+from bwkeras.layers import BatchWhitening, PatchWhitening
 from tests.benchmarks.race.muon import Muon
 from tests.benchmarks.whole_steps import CLASSES, NETWORKS
 
 BATCH_SIZE, MOMENTUM, WARM_UP, SHIFT = 128, 0.9, 0.1, 2
-EVERY_NORM = tuple(range(6))
+# Keras's default of 0.99 lags behind schedules as short as these, which would flatter whitening.
+BATCH_NORM_MOMENTUM = 0.9
 
 
 class Recipe(NamedTuple):
-    """What a contender does to the network, and what trains it."""
+    """What a contender does to the network, and what trains it. The layers have their defaults."""
 
-    whitened: tuple = ()  # positions among the six norms
-    group_size: int = 16
-    iterations: int = 5
-    method: str = "itn-cor"
+    whitened: bool = False  # at every norm
     patches: bool = False
-    default_patches: bool = False  # in place of fully white ones
     optimizer: str = "sgd"
-    momentum: float | str = 0.1
-    shrinkage: float | None = 0
 
 
 class Run(NamedTuple):
@@ -34,92 +31,89 @@ class Run(NamedTuple):
     rate: float
     decay: float
     seed: int = 0
-    images: int = 45_000
-    augment: bool = True
-
-    @property
-    def steps(self):
-        return self.epochs * (self.images // BATCH_SIZE)
 
 
 def scaled(images):
-    return (images.contiguous(memory_format=torch.channels_last) - 120.0).div_(64)
+    return (tf.cast(images, tf.float32) - 120) / 64
 
 
 def network(name, recipe, images):
     """``images`` are what a `PatchWhitening` adapts to."""
-    stack = []
-    for index, (inputs, width, stride) in enumerate(NETWORKS[f"{name} CNN"].blocks):
+    stack = [keras.Input(images.shape[1:])]
+    for index, (_, width, stride) in enumerate(NETWORKS[f"{name} CNN"].blocks):
         if recipe.patches and index == 0:
             # The same first convolution, in two factors of which only the second learns.
-            settings = {} if recipe.default_patches else {"method": "zca", "shrinkage": 5e-4}
-            patches = PatchWhitening(inputs, 3, stride, **settings).adapt(scaled(images[:1000]))
-            stack += [
-                nn.ZeroPad2d(1),
-                patches,
-                nn.Conv2d(patches.out_channels, width, 1, bias=False),
-            ]
+            patches = PatchWhitening(3, stride, "same")
+            patches.adapt(scaled(images[:1000]))
+            stack += [patches, layers.Conv2D(width, 1, use_bias=False)]
         else:
-            stack.append(nn.Conv2d(inputs, width, 3, stride, 1, bias=False))
-        if index in recipe.whitened:
-            names = ("method", "group_size", "iterations", "momentum", "shrinkage")
-            norm = BatchWhitening(width, **{each: getattr(recipe, each) for each in names})
+            stack.append(layers.Conv2D(width, 3, stride, "same", use_bias=False))
+        if recipe.whitened:
+            stack.append(BatchWhitening())
         else:
-            norm = nn.BatchNorm2d(width)
-        stack += [norm, nn.ReLU(inplace=True)]
-    model = nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, CLASSES))
-    for layer in model:
-        if isinstance(layer, nn.Conv2d):
-            layer.to(memory_format=torch.channels_last)
-    return model
+            stack.append(layers.BatchNormalization(momentum=BATCH_NORM_MOMENTUM))
+        stack.append(layers.ReLU())
+    return keras.Sequential([*stack, layers.GlobalAveragePooling2D(), layers.Dense(CLASSES)])
 
 
-def optimizers(model, run):
-    """Only the kernels decay. Beside Muon, Adam trains the rest, as in Optax."""
-    kernels = [each for each in model.parameters() if each.ndim == 4]
-    rest = [each for each in model.parameters() if each.ndim != 4]
+class Triangle(keras.optimizers.schedules.LearningRateSchedule):
+    """A rate that rises linearly to its peak, and then falls to zero."""
+
+    def __init__(self, peak, steps):
+        self.peak, self.steps = peak, steps
+
+    def __call__(self, step):
+        step = tf.cast(step, tf.float32)
+        height = tf.minimum((step + 1) / WARM_UP, (self.steps - step) / (1 - WARM_UP))
+        return self.peak * height / self.steps
+
+
+def steps_of(run, examples):
+    return run.epochs * (len(examples.labels) // BATCH_SIZE)
+
+
+def compiled(run, examples):
+    """The untrained model. Only the kernels of convolutions decay."""
+    keras.utils.set_random_seed(run.seed)
+    model = network(run.network, run.recipe, examples.images)
+    rate = Triangle(run.rate, steps_of(run, examples))
     if run.recipe.optimizer == "muon":
-        muon = Muon(kernels, run.rate, MOMENTUM, run.decay)
-        return [muon, torch.optim.Adam(rest, run.rate, fused=True)]
-    groups = [{"params": kernels, "weight_decay": run.decay}, {"params": rest}]
-    return [torch.optim.SGD(groups, run.rate, MOMENTUM, nesterov=True, fused=True)]
+        optimizer = Muon(rate, MOMENTUM, weight_decay=run.decay)
+    else:
+        optimizer = keras.optimizers.SGD(rate, MOMENTUM, nesterov=True, weight_decay=run.decay)
+    optimizer.exclude_from_weight_decay([x for x in model.trainable_weights if x.ndim != 4])
+    model.compile(optimizer, keras.losses.CategoricalCrossentropy(True, label_smoothing=0.1))
+    return model
 
 
 def batches(examples, run):
     """Shuffled batches. To augment one, it is shifted as a whole, and half of it is mirrored."""
-    images, labels = examples.first(run.images)
-    rng, side = torch.Generator().manual_seed(run.seed), images.shape[-1]
-    if run.augment:
-        images = nn.functional.pad(images, (SHIFT,) * 4, "reflect")
-    images = images.contiguous(memory_format=torch.channels_last)
-    for _ in range(run.epochs):
-        order = torch.randperm(len(labels), generator=rng)
-        for chosen in order[: len(order) // BATCH_SIZE * BATCH_SIZE].split(BATCH_SIZE):
-            x = images[chosen]
-            if run.augment:
-                top, left = torch.randint(2 * SHIFT + 1, (2,), generator=rng).tolist()
-                x = x[..., top : top + side, left : left + side]
-                x[: BATCH_SIZE // 2] = x[: BATCH_SIZE // 2].flip(-1)
-            yield scaled(x), labels[chosen]
+    rng, (count, side) = np.random.default_rng(run.seed), examples.images.shape[:2]
+    padded = tf.pad(examples.images, [(0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT), (0, 0)], "reflect")
+    labels = tf.one_hot(examples.labels, CLASSES)
+    orders = [rng.permutation(count)[: count - count % BATCH_SIZE] for _ in range(run.epochs)]
+    chosen = np.reshape(orders, (-1, BATCH_SIZE))
+    corners = rng.integers(2 * SHIFT + 1, size=(len(chosen), 2))
 
+    def batch(chosen, corner):
+        x = tf.slice(tf.gather(padded, chosen), [0, corner[0], corner[1], 0], [-1, side, side, -1])
+        mirrored, kept = tf.split(x, 2)
+        return scaled(tf.concat([tf.reverse(mirrored, [2]), kept], 0)), tf.gather(labels, chosen)
 
-def steps(model, examples, run):
-    """Take one training step for each item. The rate rises linearly, and then falls to zero."""
-    updaters = optimizers(model, run)
-    for step, (x, labels) in enumerate(batches(examples, run)):
-        share = min((step + 1) / WARM_UP, (run.steps - step) / (1 - WARM_UP)) / run.steps
-        model.zero_grad()
-        nn.functional.cross_entropy(model(x), labels, label_smoothing=0.1).backward()
-        for updater in updaters:
-            for group in updater.param_groups:
-                group["lr"] = run.rate * share
-            updater.step()
-        yield
+    options = tf.data.Options()
+    options.autotune.enabled = False  # On one core, `fit` would wait for the tuner's thread to end.
+    dataset = tf.data.Dataset.from_tensor_slices((chosen, corners)).map(batch)
+    return dataset.prefetch(2).with_options(options)
 
 
 def trained(run, examples):
-    torch.manual_seed(run.seed)
-    model = network(run.network, run.recipe, examples.images)
-    for _ in steps(model, examples, run):
-        pass
+    model = compiled(run, examples)
+    model.fit(batches(examples, run), shuffle=False, verbose=0)
     return model
+
+
+def accuracy(model, examples):
+    """In percent."""
+    parts = np.array_split(examples.images, max(1, len(examples.labels) // 250))
+    logits = np.concatenate([model.predict_on_batch(scaled(part)) for part in parts])
+    return 100 * float(np.mean(logits.argmax(axis=1) == examples.labels))
