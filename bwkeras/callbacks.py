@@ -119,8 +119,8 @@ class WhiteningMonitor(keras.callbacks.Callback):
     Attributes:
         diversities: For each layer's path, a `bwref.Diversity` of Σ under ``"covariance"`` and one
             of G under ``"whitening"``, over all batches of the latest ``fit``. Each has the entries
-            of all groups in one vector. ItN's G does not tell its Σ, so a layer that averages that
-            G has only the second.
+            of all groups in one vector. Σ holds the layer's shrinkage and ridge. ItN's G does not
+            tell its Σ, so a layer that averages that G has only the second.
 
     Example:
         >>> model = keras.Sequential([keras.Input((4,)), BatchWhitening(name="white")])

@@ -112,9 +112,14 @@ def config_without_rate(optimizer: Any) -> dict[str, Any]:
     return dict(twin.get_config())
 
 
+def variables_without_decay(optimizer: Any) -> Any:
+    """The keys of those that `exclude_from_weight_decay` was given as a list."""
+    return getattr(optimizer, "_exclude_from_weight_decay", ())
+
+
 def copy_decay_exclusions(old: Any, new: Any, twins: Sequence[tuple[Any, Any]]) -> None:
     """Repeat `exclude_from_weight_decay`, which no config holds, for the twins of the weights."""
-    keys = getattr(old, "_exclude_from_weight_decay", ())
+    keys = variables_without_decay(old)
     pattern = getattr(old, "_exclude_from_weight_decay_pattern", None)
     if keys or pattern:
         excluded = [twin for weight, twin in twins if old._var_key(weight) in keys]

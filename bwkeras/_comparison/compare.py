@@ -186,6 +186,11 @@ def _contenders(
     models = {name: make(0) for name, make in makers.items()}
     for name in (comparison.BASELINE, *candidates.names):
         has_own = name in candidates.builds and models[name].compiled
+        if name in candidates.builds and not (has_own or usual.suits_other_models()):
+            raise ValueError(
+                f"The function for {name!r} must compile its model, since the baseline's optimizer "
+                "excludes variables of the baseline from weight decay"
+            )
         compiled = CompileSettings(models[name]) if has_own else usual
         scopes.enter_context(compiled.lending_metrics())
         contenders[name] = Contender(makers[name], compiled, recalibrates=recalibrates)
@@ -194,9 +199,15 @@ def _contenders(
 
 
 def _warm_up(contenders: Mapping[str, Contender], inputs: Inputs) -> None:
+    baseline = contenders[comparison.BASELINE]
     for name, contender in contenders.items():
         contender.warm_up(inputs)
-        if contender.metric != (usual := contenders[comparison.BASELINE].metric):
+        if contender.metric == "loss" and contender.compiled.loss() != baseline.compiled.loss():
+            raise ValueError(
+                f"{name!r} has another loss than the baseline, and no metric, so their scores "
+                "cannot be compared. Compile both with the same first metric."
+            )
+        if contender.metric != (usual := baseline.metric):
             raise ValueError(
                 f"{name!r} is scored by {contender.metric!r}, and the baseline by {usual!r}. "
                 "Compile both with the same first metric, or leave the candidate uncompiled."
@@ -205,7 +216,7 @@ def _warm_up(contenders: Mapping[str, Contender], inputs: Inputs) -> None:
 
 def _require_distinct(contenders: Mapping[str, Contender], inputs: Inputs) -> None:
     def train_alike(*names: str) -> bool:
-        ours, theirs = (contenders[name].weights_after_two_steps(inputs) for name in names)
+        ours, theirs = (contenders[name].weights_after_two_updates(inputs) for name in names)
         return [x.shape for x in ours] == [x.shape for x in theirs] and all(
             np.allclose(a, b, rtol=1e-4, atol=1e-6) for a, b in zip(ours, theirs, strict=True)
         )

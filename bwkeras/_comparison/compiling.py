@@ -36,8 +36,10 @@ class CompileSettings:
         self._model, self._arguments = model, keras_private.compile_arguments(model)
         self._given = model.optimizer
         self._optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-        if hasattr(self._optimizer, "optimizers"):
+        held = [x for x in vars(model).values() if isinstance(x, keras.Optimizer)]
+        if hasattr(self._optimizer, "optimizers") or set(held) - {self._given, self._optimizer}:
             raise ValueError("The model has several optimizers, and only one rate can be tuned")
+        self.steps_per_update: int = self._optimizer.gradient_accumulation_steps or 1
         rate = keras_private.learning_rate(self._optimizer)
         self._schedule = rate if isinstance(rate, _Schedule) else None
         if self._schedule is None and callable(rate):
@@ -68,6 +70,21 @@ class CompileSettings:
                 optimizer.learning_rate = factor * self._rate
 
         return set_factor
+
+    def loss(self) -> Any:
+        """The loss and its weights, in a form that is equal for models that are compiled alike."""
+
+        def described(loss: Any) -> Any:
+            if isinstance(loss, keras.Loss):
+                return type(loss).__name__, repr({**loss.get_config(), "name": None})
+            return getattr(loss, "__name__", loss)
+
+        given = [self._arguments["loss"], self._arguments["loss_weights"]]
+        return list(map(described, keras.tree.flatten(given)))
+
+    def suits_other_models(self) -> bool:
+        """Not if its optimizer knows some of this model's variables as excluded from decay."""
+        return not keras_private.variables_without_decay(self._optimizer)
 
     def peak_rate(self, steps: int) -> float:
         """The rate, or a schedule's highest in so many steps, found on ever finer grids."""

@@ -66,6 +66,7 @@ class Contender:
         """Take one step, which traces it, finds what does not fit, and names the first metric."""
         model = self.model
         self._restart(factor=0, seed=0)
+        before = _values(model.optimizer.variables)
         with backend.seeded(0):
             history = self._step(inputs)
             for data in filter(None, (inputs.validation, inputs.test)):
@@ -77,15 +78,15 @@ class Contender:
             # With several outputs, the name of one comes first.
             if keys := [key for key in logs if key == name or key.endswith(f"_{name}")]:
                 self.metric, self.rises = name if name in keys else keys[0], rises
-        self._require_usual_steps(history, logs)
+        has_stepped = any(np.any(to_numpy(variable) != value) for variable, value in before)
+        self._require_usual_steps(history, logs, has_stepped=has_stepped)
         if self._recalibrates:
             recalibrate_in_training(model, inputs.sample)
 
-    def _require_usual_steps(self, history: Any, logs: Any) -> None:
+    def _require_usual_steps(self, history: Any, logs: Any, *, has_stepped: bool) -> None:
         """A `train_step` or a `test_step` of the user's own may bypass what is measured."""
         model, tracked = self.model, self.model.get_metrics_result()
-        has_scale = hasattr(model.optimizer, "inner_optimizer")  # That may skip its first steps.
-        if not (has_scale or to_numpy(model.optimizer.iterations)):
+        if not has_stepped:
             problem = "`train_step` must apply `self.optimizer`, whose rate is tuned"
         elif "loss" not in history or "loss" not in logs:
             problem = "`train_step` and `test_step` must return a 'loss'"
@@ -97,11 +98,11 @@ class Contender:
             return
         raise ValueError(f"The model {model.name!r} cannot be compared: its {problem}.")
 
-    def weights_after_two_steps(self, inputs: Inputs) -> list[Any]:
+    def weights_after_two_updates(self, inputs: Inputs) -> list[Any]:
         self._restart(factor=1, seed=0)
         with backend.seeded(0):
-            self._step(inputs)
-            self._step(inputs)
+            for _ in range(2 * self.compiled.steps_per_update):
+                self._step(inputs)
         return [value for _, value in _values(self.model.trainable_variables)]
 
     def _step(self, inputs: Inputs) -> Any:
@@ -147,7 +148,7 @@ class Contender:
             variable.assign(value.copy())  # JAX may use the array's memory and then overwrite it.
 
     def _restart(self, factor: float, seed: int) -> None:
-        self.reset()
+        self.reset()  # With the first seed, or with one set of weights, the source is this model.
         source = self._made_with(seed)
         if [x.shape for x in source.variables] != [x.shape for x in self.model.variables]:
             raise ValueError(f"The function that builds {source.name!r} gave two different models")

@@ -65,7 +65,11 @@ class Lineup:
         if name in self._builds:
             return self._build(name, seed)
         if name == comparison.BASELINE:
-            return graph.plain_copy(self.baseline)
+            try:
+                return graph.plain_copy(self.baseline)
+            except ValueError as error:
+                reason = str(error).rstrip(".")
+                raise ValueError(f"{reason}. Give `compare` a function that builds it.") from error
         source = self._build(comparison.BASELINE, seed) if seed else self.baseline
         kinds = list(map(type, graph.leaf_layers(source)))
         if name in self.trained:  # Training goes by real statistics, and a coloring must match.

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from bwkeras._backends import backend, statistics_dtype
+from bwkeras._backends import backend, keras_private, statistics_dtype
 from bwkeras._inspect.layers import find, require_usable, to_numpy
 from bwkeras.layers import BatchWhitening, SwitchableWhitening, Whitening
 from bwkeras.layers._fitted import FittedLayer
@@ -78,6 +78,12 @@ def fitted_map(layer: Whitening) -> tuple[Form, Sequence[views.Values]]:
     return layer._form, [to_numpy(weight).astype(np.float64) for weight in layer._statistics]
 
 
-def white_rows(layer: FittedLayer, shape: Sequence[int], y: Any) -> tuple[Any, bool]:
+def white_rows(layer: FittedLayer, x: Any, y: Any) -> tuple[Any, bool]:
     """The rows of a fitted layer's output that should be white, and whether they are centred."""
-    return layer._white_rows(tuple(shape), to_numpy(keras.ops.cast(y, "float32")))
+    shape, y = tuple(x.shape), to_numpy(keras.ops.cast(y, "float32"))
+    rows, centers = layer._white_rows(shape, y)
+    mask = keras_private.mask_of(x)
+    if mask is not None and tuple(mask.shape) == y.shape[: len(mask.shape)]:
+        kept = np.broadcast_to(to_numpy(mask).T, y.shape[::-1]).T  # A mask covers the first axes.
+        rows = rows[layer._white_rows(shape, kept)[0].all(axis=1)]
+    return rows, centers

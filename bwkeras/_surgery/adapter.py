@@ -81,7 +81,7 @@ class KerasAdapter:
         def wrapper(layer: Any, call: Any, inputs: Any) -> Any:
             y = ragged_values(outputs := call(inputs))
             if namespace_of(y).is_concrete(y):
-                observe(paths[layer], *white_rows(layer, inputs.shape, y))
+                observe(paths[layer], *white_rows(layer, inputs, y))
             return outputs
 
         return wrapping(paths, wrapper)

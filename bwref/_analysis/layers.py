@@ -25,7 +25,8 @@ def in_training(normalizer: Function) -> Iterator[Function]:
     """The layer is left as it is. A plain function stands for itself."""
     # On PyTorch's backend a Keras layer is a module too, so it comes first.
     if _is_a(normalizer, "keras", "Layer"):
-        yield _on_keras(normalizer)
+        with _keeping_torch_state(normalizer):
+            yield _on_keras(normalizer)
     elif _is_a(normalizer, "torch.nn", "Module"):
         with _on_torch(normalizer) as function:
             yield function
@@ -46,8 +47,28 @@ def _as_numpy(array: Any) -> Any:
     return xp.to_numpy(xp.stop_gradient(array))
 
 
+@contextmanager
+def _keeping_torch_state(layer: Any) -> Iterator[None]:
+    """A Keras layer may wrap PyTorch's modules, whose state Keras's scopes do not cover."""
+    modules = list(layer.modules()) if _is_a(layer, "torch.nn", "Module") else []
+    modes = [module.training for module in modules]
+    buffers = [(x, x.clone()) for module in modules for x in module.buffers(recurse=False)]
+    try:
+        yield
+    finally:
+        for module, mode in zip(modules, modes, strict=True):
+            module.training = mode
+        for buffer, value in buffers:
+            buffer.copy_(value)
+
+
 def _on_keras(layer: Any) -> Function:
     keras = sys.modules["keras"]
+    if not layer.trainable:
+        raise ValueError(
+            f"The layer {layer.name!r} is frozen, so even in training it goes by its moving "
+            "statistics, which have no noise. Set `trainable = True`."
+        )
     layer = layer if layer.built else type(layer).from_config(layer.get_config())
     updates: list[tuple[Any, Any]] = []
 

@@ -10,7 +10,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import context, execute, forwardprop_util, record
 from tensorflow.python.framework import op_def_library
-from tensorflow.python.ops import cond_v2, control_flow_util, gen_functional_ops
+from tensorflow.python.ops import control_flow_switch_case, control_flow_util
 from tensorflow.python.saved_model import save_context
 
 
@@ -21,9 +21,7 @@ def in_xla() -> bool:
 
 def outside_xla(on_cpu: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """A choice that is made when the graph runs. XLA never compiles ``on_cpu``."""
-    # TensorFlow's `execute_fn_for_device` is the same, but in a trace for XLA it decides at once.
-    device = gen_functional_ops.device_index(device_names=["CPU"])
-    return cond_v2.indexed_case(device, [on_cpu, otherwise], lower_using_switch_merge=False)
+    return control_flow_switch_case.execute_fn_for_device({"CPU": on_cpu}, otherwise)
 
 
 def xla_eigh(matrices: Any, tolerance: float) -> Any:

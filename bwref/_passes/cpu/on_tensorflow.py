@@ -11,7 +11,7 @@ import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,7 @@ class _Op:
         self._described = (np.frombuffer(library.encoded(job), np.int32), np.array(layout, "int64"))
         self._eager_constants: list[Any] = []
         self._twins: list[Any] = []
+        self._for_xla: Any = None
 
     def __call__(self, given: Sequence[Any]) -> tuple[Any, ...]:
         if tf.executing_eagerly() and not private.may_be_recording():
@@ -98,16 +99,13 @@ class _Op:
 
     def _in_graph(self, given: Sequence[Any]) -> tuple[Any, ...]:
         self._twins = self._twins or self._traced(given)
-        as_twins = partial(self._twins[0], *given)
         if private.in_xla():
-            target = on_tensorflow_xla.registered(self._instruction_set)
-            compiled = partial(
-                on_tensorflow_xla.call, target, self._job, self._present, given, as_twins
+            self._for_xla = self._for_xla or on_tensorflow_xla.traced(
+                self._instruction_set, self._job, self._present, self._twins[0]
             )
-            # TensorFlow may use this very trace outside XLA too.
-            results = private.outside_xla(lambda: list(as_twins()), compiled)
+            results = on_tensorflow_xla.call(self._for_xla, given)
         else:
-            results = as_twins()
+            results = self._twins[0](*given)
         for result, shape in zip(results, self._job.shapes, strict=True):
             result.set_shape(given[0].shape if None in shape else shape)
         return tuple(results)

@@ -5,7 +5,7 @@ own copy of XLA, and called from a StableHLO module of one instruction.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -58,34 +58,43 @@ def registered(instruction_set: str) -> str:
     return name.decode()
 
 
-def call(
-    target: str,
-    job: Job,
-    present: Sequence[bool],
-    given: Sequence[Any],
-    portably: Callable[[], Sequence[Any]],
-) -> Sequence[Any]:
-    """The job's results. ``given`` has those of its operands that are ``present``."""
-    private.forbid_saving(_UNSAVEABLE)
-    # A length that depends on the data, as after `tf.boolean_mask`, looks like any unknown one.
-    # XLA then pads the array, and gives it to no custom call. So the kernels get the padded array,
-    # and run only if it has no padding. Where the lengths are fixed, XLA folds all this away.
-    padded = list(map(private.with_padding, given))
+def traced(instruction_set: str, job: Job, present: Sequence[bool], portably: Any) -> Any:
+    """A concrete function like ``portably``, of the job's operands that are ``present``.
+
+    It asks for XLA itself, since TensorFlow may use a trace for XLA outside it too.
+    """
     batches = [sum(present[:index]) for index in library.batch_operands(job, present)]
 
-    def natively() -> Sequence[Any]:
+    def natively(given: Sequence[Any]) -> list[Any]:
         operands = [
-            tf.reshape(x, tf.shape(padded[0])) if index in batches[1:] else x  # a check of dy
-            for index, x in enumerate(padded)
+            tf.reshape(x, tf.shape(given[0])) if index in batches[1:] else x  # a check of dy
+            for index, x in enumerate(given)
         ]
         shapes = [tuple(operands[0].shape) if None in shape else shape for shape in job.shapes]
-        return private.xla_module(_module(target, job, present, operands, shapes), operands, shapes)
+        module = _module(registered(instruction_set), job, present, operands, shapes)
+        return private.xla_module(module, operands, shapes)
 
-    if all(x.shape.is_fully_defined() for x in given):
-        return natively()
-    is_whole = [tf.size(a) == tf.size(b) for a, b in zip(given, padded, strict=True)]
-    results: Sequence[Any] = tf.cond(tf.reduce_all(is_whole), natively, lambda: list(portably()))
-    return results
+    def fused_whitening(*given: Any) -> Any:
+        if not batches:
+            return natively(given)
+        # A length that depends on the data, as after `tf.boolean_mask`, looks like any unknown one.
+        # XLA then pads the array, and gives it to no custom call. So the kernels get the padded
+        # array, and run only if it has no padding. For fixed lengths, XLA folds all this away.
+        padded = list(map(private.with_padding, given))
+        is_whole = [tf.size(a) == tf.size(b) for a, b in zip(given, padded, strict=True)]
+        return tf.cond(
+            tf.reduce_all(is_whole), lambda: natively(padded), lambda: list(portably(*given))
+        )
+
+    function = tf.function(fused_whitening, autograph=False, jit_compile=True)
+    with tf.init_scope():
+        return function.get_concrete_function(*portably.structured_input_signature[0])
+
+
+def call(function: Any, given: Sequence[Any]) -> Any:
+    """Call what `traced` gave, in the graph that is being traced."""
+    private.forbid_saving(_UNSAVEABLE)
+    return function(*given)
 
 
 def _module(

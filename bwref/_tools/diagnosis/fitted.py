@@ -50,7 +50,9 @@ class FittedObserver:
         first, second = (half - self._centers * half.mean(axis=0) for half in (first, second))
         axis = np.linalg.svd(first, full_matrices=False)[2][0]
         variance, offset = float(np.mean((second @ axis) ** 2)), float(np.linalg.norm(both.mean(0)))
+        # The first half's axis may be one outlier's, which the second half lacks.
         spread = both.var(axis=0)
+        variance = max(variance, min(float(spread.max()), 1.0))
         # With few rows a variance is uncertain, and with many features so is the mean's length.
         limit = _VARIANCE_LIMIT * (1 + 30 / len(second))
         is_off_centre = self._centers and offset > 1 + 3 * np.sqrt(spread.sum() / len(both))

@@ -90,8 +90,8 @@ def _noise(axes: Any, layer: LayerReport, colors: dict[str, str], max_noise: flo
         if method == "bn":
             axes.axhline(own[1], color=color, label="BN")
         elif own:
-            sizes, style = list(own), {"marker": "o", "markersize": 4, "color": color}
-            axes.plot(sizes, list(own.values()), **style, label=_NAMES.get(method, method))
+            style = {"marker": "o", "markersize": 4, "color": color}
+            axes.plot(list(own), list(own.values()), **style, label=_NAMES.get(method, method))
     axes.axhline(max_noise, **_LIMIT, label="too noisy above")
     has_noise = any(each.relative_snd for each in layer.candidates)
     axes.set(
@@ -102,6 +102,7 @@ def _noise(axes: Any, layer: LayerReport, colors: dict[str, str], max_noise: flo
         axes.yaxis.set(
             major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter=""
         )
+    sizes = [each.group_size for each in judged(layer.candidates)]
     axes.set_xticks(sizes, map(str, sizes))
     axes.set_xticks([], minor=True)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), **_LEGEND)

@@ -46,7 +46,7 @@ def _fitted(layers: Sequence[FittedReport], notes: Sequence[str]) -> Section:
     warnings = [
         f"{layer.name}: the output is far from white, which would be a largest variance near 1 and "
         "a mean near 0. This data is not scaled as the data that the layer was fitted to, as with "
-        "0 to 1 against 0 to 255, or that was too little. Fit it again to what it really gets."
+        "0 to 1 against 0 to 255. Or that data was too little, or `epsilon` swamps its variance."
         for layer in layers
         if layer.flagged
     ]

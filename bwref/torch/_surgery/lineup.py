@@ -109,7 +109,10 @@ class Lineup:
 
 def _built(build: comparison.Build, name: str, seed: int) -> Any:
     with seeded(seed):
-        return comparison.built(build, name, nn.Module)
+        module = comparison.built(build, name, nn.Module)
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise ValueError(f"The function for {name!r} must call its module once: it has lazy parts")
+    return module
 
 
 def _converted(module: nn.Module, name: str, arguments: Mapping[str, Any]) -> Any:

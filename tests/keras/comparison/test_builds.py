@@ -164,6 +164,11 @@ class Untracked(Line):
         return {"loss": keras.ops.mean((self(data[0]) - data[1]) ** 2)}
 
 
+def with_two_optimizers():
+    (model := with_zca().compile()).second = keras.optimizers.Adam()
+    return model
+
+
 MODEL = network()
 REFUSED = {
     "must return a Model. Received: NoneType": lambda: None,
@@ -171,6 +176,8 @@ REFUSED = {
     "must apply `self.optimizer`": lambda: OwnOptimizer(BatchWhitening()),
     "must keep 'loss' in one of `self.metrics`": lambda: Untracked(BatchWhitening()),
     "scored by 'mae', and the baseline by 'loss'": lambda: with_zca().compile(metrics=["mae"]),
+    "another loss than the baseline": lambda: with_zca().compile(loss="mae"),
+    "several optimizers": with_two_optimizers,
     "functions that build a model": MODEL,
 }
 
@@ -183,9 +190,29 @@ def test_what_cannot_be_compared_is_refused(message):
     assert MODEL.optimizer is optimizer
 
 
+def test_accumulated_gradients_count_as_steps_of_the_optimizer():
+    def build():
+        return network(
+            keras.optimizers.SGD(0.05, gradient_accumulation_steps=2),
+            loss=keras.losses.MeanSquaredError(),
+        )
+
+    result = compare(build, problem(0.9), candidates={"same": build}, rate_factors=[1], epochs=4)
+    assert result.best["same"].scores[1::2] == pytest.approx(descent([0.05] * 2, 0.1), rel=1e-3)
+
+
+def test_exclusions_from_decay_are_not_lost_on_the_way_to_a_candidate():
+    model = network(optimizer := keras.optimizers.AdamW())
+    optimizer.exclude_from_weight_decay(model.trainable_weights[-1:])
+    with pytest.raises(ValueError, match="'mine' must compile its model"):
+        compare(model, problem(0.9), candidates={"mine": with_zca})
+
+
 def test_where_convert_must_refuse_it_points_to_functions():
     (model := with_batch_norm())(np.zeros((ROWS, 2), "float32"))
     with pytest.raises(ValueError, match="give `compare` a function"):
         bwkeras.convert(model)
     with pytest.raises(ValueError, match="give `compare` a function"):
         compare(model, problem(0.9))
+    with pytest.raises(ValueError, match="Give `compare` a function"):
+        compare(model, problem(0.9), candidates={"mine": with_zca})

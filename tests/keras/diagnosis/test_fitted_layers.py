@@ -56,3 +56,17 @@ def test_a_layer_that_undoes_whitening_is_not_judged(rng):
     x = np.float32(100 * rng.normal(size=(2000, 4)))
     model = adapted(Whitening(invert=True), x, keras.layers.BatchNormalization())
     assert diagnose(model, x, batch_size=256, num_batches=4).fitted == ()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rare_features_are_no_reason_for_a_flag(rng, seed):
+    x = np.float32(rng.random((6000, 60)) < np.geomspace(3e-4, 0.3, 60))
+    assert not diagnose(adapted(Whitening(), x), x, batch_size=64, rng=seed).fitted[0].flagged
+
+
+def test_masked_positions_do_not_count(rng):
+    x = np.float32(5 + rng.normal(size=(600, 8, 3)))
+    (layer := Whitening()).adapt(x)
+    x[:, 4:] = 0
+    model = keras.Sequential([keras.Input((8, 3)), keras.layers.Masking(), layer])
+    assert not diagnose(model, x, batch_size=64, num_batches=4).fitted[0].flagged

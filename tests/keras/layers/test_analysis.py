@@ -7,7 +7,7 @@ import pytest
 import bwref
 from bwkeras.layers import BatchWhitening
 from tests.support import oracle
-from tests.support.harness import to_numpy
+from tests.support.harness import BACKEND, to_numpy
 
 SIZES = {"batch_size": 16, "num_batches": 4, "num_samples": 2, "rng": 0}
 
@@ -26,6 +26,21 @@ def test_snd_runs_a_layer_in_training_mode_and_does_not_change_it(rng, method, i
     assert bwref.snd(x, layer, **SIZES) == pytest.approx(expected, rel=1e-3)
     assert layer.built == is_built
     np.testing.assert_equal(layer.get_weights(), before)
+
+
+def test_a_frozen_layer_is_refused_and_does_not_seem_quiet(rng):
+    with pytest.raises(ValueError, match="is frozen"):
+        bwref.snd(rng.normal(size=(60, 4)), BatchWhitening(trainable=False), **SIZES)
+
+
+if BACKEND == "torch":
+
+    def test_a_wrapped_module_keeps_its_state(rng):
+        import torch
+
+        layer = keras.layers.TorchModuleWrapper(module := torch.nn.BatchNorm1d(4).eval())
+        assert bwref.snd(5 + rng.normal(size=(60, 4)), layer, **SIZES) > 0.1
+        assert not any([module.training, module.running_mean.any()])
 
 
 def test_dropout_draws_anew_for_every_batch():

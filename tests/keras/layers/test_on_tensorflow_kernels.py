@@ -194,6 +194,24 @@ def test_under_xla_a_length_may_depend_on_the_data(rng, axis):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_step_can_be_vectorized(rng, xla):
+    batches = np.float32(oracle.correlated(rng, (3, 8, 4)))
+    (layer := BatchWhitening()).build((None, 4))
+
+    @tf.function(jit_compile=xla, autograph=False)
+    def both(batches):
+        with tf.GradientTape() as tape:
+            tape.watch(x := batches[0])
+            y = layer(x, training=True)
+        return y, tape.jacobian(y, x), tf.vectorized_map(lambda x: bwref.whiten(x, "itn"), batches)
+
+    y, jacobian, each = both(batches)
+    assert_right((y, np.tensordot(batches[1], jacobian)), batches[0], batches[1])
+    assert_close(each, np.array([oracle.whiten(np.float64(x), "itn") for x in batches]), 1e-4)
+
+
+@pytest.mark.slow
 def test_a_trace_for_xla_also_runs_outside_it(rng):
     x, dy = np.float32(oracle.correlated(rng, (2, 90, 6)))
     step = training_step(BatchWhitening(), (None, 6), jit_compile=None)

@@ -76,3 +76,5 @@ def test_candidates_that_also_differ_otherwise_are_not_refused():
 def test_a_function_must_return_a_module():
     with pytest.raises(TypeError, match="'mine' must return a Module"):
         compare(candidates={"mine": lambda: None})
+    with pytest.raises(ValueError, match="must call its module once"):
+        compare(candidates={"mine": lambda: nn.LazyLinear(1)})
