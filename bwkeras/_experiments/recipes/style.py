@@ -60,7 +60,8 @@ def draw_curves(
     ylabel = "Test error (%)" if field == "test_accuracy" else "Training error (%)"
     axes.set(title=title, xlabel="Epoch", ylabel=ylabel, yscale="log")
     low, high = axes.get_ylim()
-    axes.yaxis.set(major_formatter="{x:g}", minor_formatter="{x:g}" if high < 12 * low else "")
+    axes.yaxis.set_major_formatter(lambda x, _: f"{'≤ ' * bool(np.isclose(x, LEAST_ERROR))}{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}" if high < 12 * low else "")
     axes.locator_params("x", integer=True, min_n_ticks=1)
 
 

@@ -128,7 +128,9 @@ def shown(seeds: Values) -> str:
     """
     if np.isnan(seeds).any():
         return "diverged"
-    return f"{np.mean(seeds):.2f}" + (f" ± {np.ptp(seeds) / 2:.2f}" if len(seeds) > 1 else "")
+    form = ".3f" if 0 < abs(np.mean(seeds)) < 0.1 else ".2f"
+    spread = f" ± {np.ptp(seeds) / 2:{form}}" if len(seeds) > 1 else ""
+    return f"{np.mean(seeds):{form}}{spread}"
 
 
 def _error_of_test(numbers: Json, label: str, field: str, *accuracies: Values) -> float:
