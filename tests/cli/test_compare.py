@@ -56,7 +56,7 @@ def test_layers_chooses_the_norms(monkeypatch, flags, whitened):
     found = []
 
     def note_and_stop(self, _):
-        found.append("".join(x.name for x in self._model.layers if hasattr(x, "method")))
+        found.append("".join(x.name for x in self.model.layers if hasattr(x, "method")))
         if len(found) == 2:
             raise KeyboardInterrupt
 

@@ -73,7 +73,6 @@ def batch_operands(job: Job, present: Sequence[bool]) -> list[int]:
     return [i for i, value in enumerate(Chain.of(job).inputs) if None in value.shape]
 
 
-@lru_cache(512)
 def encoded(job: Job) -> bytes:
     """The job as the code that ``chain.h`` runs. That does not depend on the batch's lengths."""
     chain, code = Chain.of(job), []

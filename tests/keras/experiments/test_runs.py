@@ -65,7 +65,7 @@ def test_two_estimates_equal_two_layers(rng):
         assert_close(model.predict_on_batch(batch), to_numpy(plain[1](batch)), 1e-5)
     assert_close(model.predict_on_batch(batch), to_numpy(plain[0](batch)), 1e-5)
     covariances = [np.cov(batch.T, ddof=0) for batch in batches]
-    assert_close(both.diversity().deviation[0, 0], np.std(covariances, axis=0), 1e-4)
+    assert_close(both.diversities()["covariance"].deviation[0], np.std(covariances, axis=0), 1e-4)
 
 
 @pytest.mark.parametrize(("settings", "last"), [(CLASSIFIER, 1), (CLASSIFIER, 3), (GAN, 2)])
