@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from bwkeras._experiments.recipes import scales, trained
 from bwkeras._experiments.recipes.base import Claim, Json, Table
 from bwkeras._experiments.recipes.style import draw_points, panels, training_curves
+from bwkeras._experiments.recipes.verdicts import Values
 from bwkeras._experiments.training.norms import title
 
 _DECOMPOSING = ("pca", "zca", "cd")
@@ -93,7 +94,7 @@ def _resnet18_claims(numbers: Json) -> list[Claim]:
     ]
 
 
-def _by_g(numbers: Json, label: str) -> trained.Values:
+def _by_g(numbers: Json, label: str) -> Values:
     return [] if label == "Baseline" else trained.values(numbers, label, f"{_ACCURACY}_by_g")
 
 

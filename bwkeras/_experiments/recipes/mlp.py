@@ -1,7 +1,7 @@
 """Figures 3, 5 and 6: the MLP, by method and by what is estimated for inference."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
@@ -72,16 +72,22 @@ def _grid(
     }
 
 
+def _hardest_corner(widths: Sequence[int], sizes: Sequence[int]) -> tuple[int, int]:
+    """The widest layers, with the smallest batch whose covariance is not singular, if any is."""
+    return max(widths), min((size for size in sizes if size > max(widths)), default=max(sizes))
+
+
 def _size_claims(numbers: Json) -> list[Claim]:
     zca, cd = (_grid(numbers, norm) for norm in ("zca", "cd"))
     errors = {norm: _grid(numbers, norm, trained.error_of_gains) for norm in ("zca", "cd")}
     widths, sizes = zip(*zca, strict=True)
-    hard, easy = (max(widths), min(sizes)), (min(widths), max(sizes))
+    hard, easy = _hardest_corner(widths, sizes), (min(widths), max(sizes))
     means = [np.mean(list(grid.values()), axis=0).tolist() for grid in (zca, cd)]
     error_of_means = math.hypot(*(np.mean(list(grid.values())) for grid in errors.values()))
     statement = "Estimating Σ tests better than estimating G"
+    learned = [label for label in numbers["runs"] if not trained.are_poor(numbers, [label])]
     return [
-        trained.covariance_wins(statement, numbers, list(numbers["runs"]), judge=mostly),
+        trained.covariance_wins(statement, numbers, learned, judge=mostly),
         Claim(
             "ZCA gains more from Σ in wide layers with small batches",
             exceeds(zca[hard], zca[easy], math.hypot(errors["zca"][hard], errors["zca"][easy])),
@@ -117,9 +123,9 @@ def _draw_sizes(numbers: Json) -> Figure:
 
 
 def _hardest(settings: Json) -> trained.Plan:
-    """One run of Figure 5: ZCA in the widest layers, with the smallest batches."""
-    corner = {"widths": [max(settings["widths"])], "batch_sizes": [min(settings["batch_sizes"])]}
-    return dict([next(iter(_sizes(corner).items()))])
+    """One run of Figure 5, with ZCA."""
+    width, size = _hardest_corner(settings["widths"], settings["batch_sizes"])
+    return dict([next(iter(_sizes({"widths": [width], "batch_sizes": [size]}).items()))])
 
 
 def _diversities(numbers: Json) -> list[Json]:

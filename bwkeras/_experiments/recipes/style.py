@@ -59,7 +59,7 @@ def draw_curves(
         axes.fill_between(epochs, curves.min(0), curves.max(0), color=color, alpha=0.15, lw=0)
     ylabel = "Test error (%)" if field == "test_accuracy" else "Training error (%)"
     axes.set(title=title, xlabel="Epoch", ylabel=ylabel, yscale="log")
-    if not any(len(line.get_ydata()) for line in axes.lines):  # Every run diverged at once.
+    if not any(np.size(line.get_ydata()) for line in axes.lines):  # Every run diverged at once.
         axes.set_ylim(1, 100)
     low, high = axes.get_ylim()
     axes.yaxis.set_major_formatter(lambda x, _: f"{'≤ ' * bool(np.isclose(x, LEAST_ERROR))}{x:g}")

@@ -71,16 +71,21 @@ def recipe(
 
 
 def _why_nothing_is_settled(numbers: Json) -> str | None:
-    results = list(numbers["runs"].values())
-    if len(results[0]) < 2:
+    if len(next(iter(numbers["runs"].values()))) < 2:
         return "one seed settles nothing"
-    finished = [run for seeds in results for run in seeds if not run["diverged_in_epoch"]]
+    return "the models are too poor to judge" if are_poor(numbers, numbers["runs"]) else None
+
+
+def are_poor(numbers: Json, labels: Iterable[str]) -> bool:
+    """Whether some runs of `labels` finished, and none of them well enough to be judged."""
+    every_run = (run for label in labels for run in numbers["runs"][label])
+    finished = [run for run in every_run if not run["diverged_in_epoch"]]
     if numbers["note"]:  # which says how generators were scored
         is_poor = all(run["inception_score"] < _LEAST_INCEPTION_SCORE for run in finished)
     else:  # The best model must avoid half of the mistakes that guessing makes.
         halfway = (1 + 1 / numbers["classes"]) / 2
         is_poor = all(run["epochs"][-1]["test_accuracy"] < halfway for run in finished)
-    return "the models are too poor to judge" if finished and is_poor else None
+    return bool(finished) and is_poor
 
 
 def _check(run: Json, feed: feeds.BatchSource) -> None:
