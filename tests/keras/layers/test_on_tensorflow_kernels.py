@@ -199,15 +199,18 @@ def test_a_step_can_be_vectorized(rng, xla):
     batches = np.float32(oracle.correlated(rng, (3, 8, 4)))
     (layer := BatchWhitening()).build((None, 4))
 
-    @tf.function(jit_compile=xla, autograph=False)
-    def both(batches):
-        with tf.GradientTape() as tape:
-            tape.watch(x := batches[0])
-            y = layer(x, training=True)
-        return y, tape.jacobian(y, x), tf.vectorized_map(lambda x: bwref.whiten(x, "itn"), batches)
+    traced = tf.function(jit_compile=xla, autograph=False)
 
-    y, jacobian, each = both(batches)
+    @traced
+    def with_jacobian(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True)
+        return y, tape.jacobian(y, x)
+
+    y, jacobian = with_jacobian(batches[0])
     assert_right((y, np.tensordot(batches[1], jacobian)), batches[0], batches[1])
+    each = traced(lambda xs: tf.vectorized_map(lambda x: bwref.whiten(x, "itn"), xs))(batches)
     assert_close(each, np.array([oracle.whiten(np.float64(x), "itn") for x in batches]), 1e-4)
 
 
