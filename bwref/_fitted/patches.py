@@ -146,7 +146,10 @@ class Patches:
         if len(x.shape) == 3:
             return self.apply(xp, x[None], weights)[0]
         center, kernel, bias = weights
-        patches = self._side_by_side(xp, self.centered(xp, x, center))
+        x = self.centered(xp, x, center)
+        if not self.channels_first and (y := xp.convolution(x, kernel, self.stride)) is not None:
+            return y + bias
+        patches = self._side_by_side(xp, x)
         outputs = self.outputs(int(center.shape[0]))
         matrix = xp.reshape(kernel, (outputs, outputs))
         images, height, width, _ = self._to_last(xp.shape(patches))

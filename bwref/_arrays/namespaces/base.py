@@ -312,6 +312,10 @@ class Namespace:
         """
         return function(self, *arguments)
 
+    def convolution(self, x: Array, kernel: Array, stride: Sequence[int]) -> Array | None:
+        """Of images with channels last, without padding. None unless it is fast and not rounded."""
+        return None
+
     def diagonal(self, matrices: Array) -> Array:
         return self.linalg.diagonal(matrices)
 

@@ -238,6 +238,10 @@ class TensorFlowNamespace(Namespace):
             return reduce(_xla_dot, matrices)
         return super().multi_dot(*matrices)
 
+    def convolution(self, x: Array, kernel: Array, stride: Sequence[int]) -> Array | None:
+        is_exact = x.dtype == tf.float32 and not (self._on_gpu or self.accelerated)
+        return tf.nn.conv2d(x, kernel, stride, "VALID") if is_exact else None
+
     def for_multi_dot(self, matrices: Array) -> Array:
         return matrices if self._uses_xla_dot else super().for_multi_dot(matrices)
 
