@@ -97,7 +97,7 @@ def seeded(seed: int) -> Iterator[None]:
 def advice_on_pixels(adapter: Adapter) -> list[str]:
     """The part of the manual's advice that no change of a norm carries out, if it applies."""
     advice = (
-        "To train on images from scratch, first try PatchWhitening before the first convolution, "
-        "and keep the batch norms. On CIFAR-10 that saved more time than whitening the norms."
+        "To train on images from scratch, also try PatchWhitening before the first convolution, "
+        "with the batch norms kept. On CIFAR-10 that saved about as much time as whitening them."
     )
     return [advice] if adapter.learns_from_pixels() else []
